@@ -1,0 +1,1 @@
+"""Keeps PyTorch training runs from dying, and says why when it cannot."""

@@ -1,0 +1,1 @@
+"""What the guard did and saw: the record types, and the log that holds them. No torch."""
