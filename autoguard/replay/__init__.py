@@ -1,0 +1,1 @@
+"""Run the guard over the log of a past run, without torch."""
