@@ -1,0 +1,53 @@
+"""The `autoguard` command.
+
+Each subcommand is a module whose `add_parser(subparsers)` sets a default `run(args) -> int`.
+All of them are imported at every start, so they import what is slow inside `run`.
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from autoguard.cli import log, report
+from autoguard.record.format import InputError
+from autoguard.record.text import printable
+
+COMMANDS = (log, report)
+
+# What a shell reports for a program that SIGINT or SIGPIPE ended.
+EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return the exit status."""
+    parser = argparse.ArgumentParser(
+        prog="autoguard", description="See what the guard did, or would have done, to a run."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal speaks UTF-8
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # Python flushes again at exit, and would complain of the same closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_BROKEN_PIPE
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except (InputError, OSError) as error:
+        print(f"autoguard: {printable(_explain(error))}", file=sys.stderr)
+        return 1
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

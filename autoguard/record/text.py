@@ -1,0 +1,37 @@
+"""Small helpers for showing a log's values to people."""
+
+import math
+from typing import Any
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a log cannot move the cursor or forge a line."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def number(value: float) -> str:
+    """Show three significant digits."""
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "infinity" if value > 0 else "-infinity"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def count(amount: int, noun: str) -> str:
+    """Return "1 step" or "1,200 steps"."""
+    return f"{amount:,} {noun}" + ("" if amount == 1 else "s")
+
+
+def plain(value: Any) -> str:
+    """Show a value of any JSON type without the brackets and quotes."""
+    if isinstance(value, float):
+        return number(value)
+    if isinstance(value, list | tuple):
+        return "; ".join(plain(item) for item in value)
+    if isinstance(value, dict):
+        return ", ".join(f"{key} = {plain(item)}" for key, item in value.items())
+    return str(value)

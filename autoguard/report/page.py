@@ -1,0 +1,144 @@
+"""Gathers what the page shows of each run, and fills the template."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from autoguard.record.cost import discarded_stretches
+from autoguard.record.evidence import diagnosis_rows, grown_modules, is_notice
+from autoguard.record.incidents import CALM_STEPS, Incident, find_incidents, growth
+from autoguard.record.reader import sort_metrics
+from autoguard.record.segments import Segment, Segments
+from autoguard.record.text import number, printable
+from autoguard.record.types import Decision, Metrics
+from autoguard.report.charts import MAX_MARKS, build_figure
+from autoguard.report.verdict import NOTHING_RECORDED, judge
+
+# A page is an overview; `autoguard log` has everything.
+MAX_INCIDENTS = 100
+MAX_DECISIONS = 40  # listed in one incident
+MAX_MODULES = 10
+
+
+def render_page(
+    title: str,
+    decisions: Sequence[Decision],
+    metrics: Sequence[Metrics],
+    summaries: Sequence[Mapping[str, Any]],
+    note: str | None,
+) -> str:
+    """Return the page's HTML, with the latest run first."""
+    rows_of: dict[str, list[Metrics]] = {}
+    for row in sort_metrics(metrics):
+        rows_of.setdefault(row.run_id, []).append(row)
+    runs = Segments.of(decisions, metrics, summaries).by_run()
+    views = [_run_view(run, rows_of.get(run[0].run_id, [])) for run in reversed(runs)]
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_show_control_characters,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.from_string(_asset("page.html.j2")).render(
+        title=title,
+        note=note,
+        runs=views,
+        empty=NOTHING_RECORDED,
+        style=Markup(_asset("page.css")),
+        script=Markup(_asset("page.js")),
+        plotly=Markup(get_plotlyjs()),
+    )
+
+
+def _run_view(run: Sequence[Segment], metrics: Sequence[Metrics]) -> dict[str, Any]:
+    decisions = [decision for segment in run for decision in segment.decisions]
+    incidents = find_incidents(run)
+    stops = [decision for decision in run[-1].decisions if decision.action == "stop"]
+    stretches = [stretch for segment in run for stretch in discarded_stretches(segment.decisions)]
+    return {
+        "id": run[0].run_id,
+        "verdict": judge(run, incidents),
+        "facts": _facts(run, incidents, metrics),
+        "diagnosis": diagnosis_rows(stops[0]) if stops else [],
+        "notices": [decision for decision in decisions if is_notice(decision)][:MAX_DECISIONS],
+        "figure": build_figure(run, metrics),
+        "key": {
+            "discarded": any(not stretch.restored for stretch in stretches),
+            "restored": any(stretch.restored for stretch in stretches),
+            "clip": any(row.clip_norm is not None for row in metrics),
+            "non_finite": any(
+                not math.isfinite(value or 0)
+                for row in metrics
+                for value in (row.loss, row.grad_norm)
+            ),
+            "resumed": len(run) > 1,
+        },
+        "marks_thinned": max(Counter(d.action for d in decisions).values(), default=0) > MAX_MARKS,
+        "modules": _module_bars(decisions),
+        "incident_count": len(incidents),
+        "incidents": [_incident_view(incident) for incident in _most_important(incidents)],
+    }
+
+
+def _facts(
+    run: Sequence[Segment], incidents: Sequence[Incident], metrics: Sequence[Metrics]
+) -> list[tuple[str, str]]:
+    facts = []
+    if (last_step := run[-1].last_step) is not None:
+        facts.append(("last step", f"{last_step:,}"))
+    costs = [incident.cost for incident in incidents]
+    bound = "" if all(cost.exact for cost in costs) else "\N{LESS-THAN OR EQUAL TO} "
+    facts.append(("incidents", f"{len(incidents):,}"))
+    facts.append(("decisions", f"{sum(len(segment.decisions) for segment in run):,}"))
+    facts.append(("steps lost", f"{bound}{sum(cost.total for cost in costs):,}"))
+    if metrics and metrics[-1].loss is not None:
+        facts.append(("last loss", number(metrics[-1].loss)))
+    if len(run) > 1:
+        facts.append(("resumes", f"{len(run) - 1:,}"))
+    return facts
+
+
+def _module_bars(decisions: Sequence[Decision]) -> list[dict[str, Any]]:
+    modules = grown_modules(decisions)[:MAX_MODULES]
+    longest = max([factor for _, factor in modules if math.isfinite(factor)] + [1])
+    return [
+        {
+            "name": name,
+            "growth": growth(factor),
+            "percent": round(100 * max(factor, 0) / longest) if math.isfinite(factor) else 100,
+        }
+        for name, factor in modules
+    ]
+
+
+def _most_important(incidents: Sequence[Incident]) -> list[Incident]:
+    ranked = sorted(incidents, key=lambda i: (i.outcome == "stopped", i.cost.total), reverse=True)
+    return sorted(ranked[:MAX_INCIDENTS], key=lambda incident: incident.number)
+
+
+def _incident_view(incident: Incident) -> dict[str, Any]:
+    decisions, half = incident.decisions, MAX_DECISIONS // 2
+    starts = [stretch.start for stretch in discarded_stretches(decisions)]
+    return {
+        "incident": incident,
+        "rows": incident.describe(),
+        "zoom": [min([incident.first_step, *starts]) - CALM_STEPS, incident.last_step + CALM_STEPS],
+        "head": decisions[:half],
+        "left_out": max(len(decisions) - MAX_DECISIONS, 0),
+        "tail": decisions[half:][-half:],
+    }
+
+
+def _show_control_characters(value: Any) -> Any:
+    return value if isinstance(value, Markup) else printable(value)
+
+
+def _asset(name: str) -> str:
+    return resources.files("autoguard.report").joinpath(name).read_text(encoding="utf-8")
