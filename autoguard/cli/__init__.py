@@ -10,11 +10,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from autoguard.cli import log, report
+from autoguard.cli import log, replay, report
 from autoguard.record.format import InputError
 from autoguard.record.text import printable
 
-COMMANDS = (log, report)
+COMMANDS = (log, report, replay)
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 EXIT_INTERRUPTED = 130

@@ -46,7 +46,11 @@ class Cost:
         if not self.total:
             return "no steps"
         parts = {"discarded": self.discarded, "skipped": self.skipped, "held": self.held}
-        detail = ", ".join(f"{steps:,} {name}" for name, steps in parts.items() if steps)
+        detail = ", ".join(
+            name if steps == self.total else f"{steps:,} {name}"
+            for name, steps in parts.items()
+            if steps
+        )
         return f"{'' if self.exact else 'up to '}{count(self.total, 'step')} ({detail})"
 
 

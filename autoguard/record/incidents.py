@@ -16,6 +16,7 @@ CALM_STEPS = 50  # steps without a decision that end an incident; their metrics 
 LOSS_WINDOW = 10  # steps at the end of that calm; their median is the loss afterwards
 NORM_RISE = 1.5  # times the typical norm; less is step-to-step noise
 LOSS_RISE = 0.1  # of the typical loss; likewise
+RISK_RISE = 0.25  # likewise
 MODULES_NAMED = 3
 
 
@@ -82,7 +83,7 @@ class Incident:
         elif loss is not None and typical is not None and loss - typical > LOSS_RISE * abs(typical):
             parts.append(f"loss to {number(loss)} (usually {number(typical)})")
         risk, _ = self._peak("risk")
-        if risk is not None and round(risk, 2):
+        if risk is not None and risk >= RISK_RISE:
             parts.append(f"risk to {risk:.2f}")
         return ", ".join(parts)
 

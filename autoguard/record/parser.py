@@ -57,6 +57,7 @@ class LineParser:
         self._records = 0
         # A broken line that only a resuming record can excuse.
         self._suspect: int | None = None
+        self._suspect_looks_cut = False
 
     def parse(self, line: bytes) -> Record | None:
         """Return the line's record, or None for a blank or cut line."""
@@ -83,7 +84,7 @@ class LineParser:
 
     def finish(self) -> None:
         """Raise if the file ended in damage or held nothing."""
-        if self._suspect is not None:
+        if self._suspect is not None and not self._suspect_looks_cut:
             self._fail_broken(self._suspect)
         if not self._records:
             raise LogError(f"{self._path}: the log is empty: it holds no complete record")
@@ -91,12 +92,14 @@ class LineParser:
     def _note_broken(self, line: bytes) -> None:
         text = line.decode(errors="replace").strip().rstrip("\0")
         # A run can be killed again while it writes the record that excuses the first cut.
-        resuming = any(text.startswith(p) or p.startswith(text) for p in _RESUMING_PREFIXES)
+        resuming = any(_begins_like(text, prefix) for prefix in _RESUMING_PREFIXES)
         if self._suspect is not None and not resuming:
             self._fail_broken(self._suspect)
         if not text.startswith("{"):
             self._fail_broken(self._line)
         self._suspect = self._line if line.endswith(b"\n") else None
+        # An editor, or a writer that got no further, may have put a line break after the cut.
+        self._suspect_looks_cut = _begins_like(text, '{"version":') and not text.endswith("}")
 
     def _check(self, record: Any) -> None:
         if not isinstance(record, dict) or not {"version", "kind"} <= record.keys():
@@ -131,3 +134,7 @@ class LineParser:
 
     def _fail(self, problem: str) -> NoReturn:
         raise LogError(f"{self._path}, line {self._line}: {problem}")
+
+
+def _begins_like(text: str, prefix: str) -> bool:
+    return text.startswith(prefix) or prefix.startswith(text)

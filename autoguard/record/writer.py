@@ -69,17 +69,19 @@ class LogWriter:
         return highest + 1
 
     def _mend_cut_line(self, kind: str, fields: Mapping[str, Any]) -> str:
-        """Return what must go before this record if the file ends in mid-line."""
-        if not os.path.isfile(self.path) or self.path.stat().st_size == 0:
+        """Return what must go before this record if the file's last record is not whole."""
+        if not os.path.isfile(self.path):
             return ""
         with self.path.open("rb") as file:
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) == b"\n":
-                return ""
+            file.seek(max(file.seek(0, os.SEEK_END) - 2, 0))
+            tail = file.read()
+        if tail in (b"", b"}\n"):
+            return ""
+        line_break = "" if tail.endswith(b"\n") else "\n"
         if kind in RESUMING_KINDS:
-            return "\n"
+            return line_break
         owner = {"run_id": fields.get("run_id", ""), "segment": fields.get("segment", 0)}
-        return "\n" + encode("gap", owner) + "\n"
+        return line_break + encode("gap", owner) + "\n"
 
     def _warn_once(self, error: Exception) -> None:
         if self._warned:

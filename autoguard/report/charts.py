@@ -15,6 +15,7 @@ from autoguard.record.cost import discarded_stretches
 from autoguard.record.evidence import is_notice
 from autoguard.record.segments import Segment
 from autoguard.record.text import number, printable
+from autoguard.record.thinning import CONTEXT
 from autoguard.record.types import Decision, Metrics
 from autoguard.report.downsample import Point, keep_extremes, spread
 
@@ -93,10 +94,12 @@ def build_figure(run: Sequence[Segment], metrics: Sequence[Metrics]) -> dict[str
             "tickvals": list(range(len(marks))),
             "ticktext": [trace.name for trace in marks],
             "range": [len(marks) - 0.4, -0.6],
+            "fixedrange": True,
         }
         rows.append(("Decisions", LANE_PIXELS * len(marks) + 4, lanes, marks))
+    detailed = _steps_in_detail(decisions)
     for panel in PANELS:
-        if traces := _panel_traces(panel, metrics):
+        if traces := _panel_traces(panel, metrics, detailed):
             rows.append((panel.title, panel.pixels, _value_axis(panel, traces), traces))
     if not rows:
         return None
@@ -106,7 +109,7 @@ def build_figure(run: Sequence[Segment], metrics: Sequence[Metrics]) -> dict[str
     for index, (title, pixels, axis, traces) in enumerate(rows, start=1):
         top -= GAP_PIXELS
         domain = [(top - pixels) / height, top / height]
-        style = {"domain": domain, "gridcolor": GRID, "zeroline": False, "fixedrange": True}
+        style = {"domain": domain, "gridcolor": GRID, "zeroline": False}
         figure.update_layout({f"yaxis{index}": {**style, **axis}})
         figure.add_traces([trace.update(yaxis=f"y{index}") for trace in traces])
         figure.add_annotation(_title(title, axis, top / height))
@@ -176,7 +179,14 @@ def _escape(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
-def _panel_traces(panel: Panel, metrics: Sequence[Metrics]) -> list[go.Scatter]:
+def _steps_in_detail(decisions: Sequence[Decision]) -> set[int]:
+    """The steps around heavy decisions, where people zoom in, escape the downsampling."""
+    heavy = sorted({d.step for d in decisions if d.action in LINED_ACTIONS})
+    centres = spread(heavy, MAX_POINTS // (2 * CONTEXT))
+    return {step for centre in centres for step in range(centre - CONTEXT, centre + CONTEXT)}
+
+
+def _panel_traces(panel: Panel, metrics: Sequence[Metrics], detailed: set[int]) -> list[go.Scatter]:
     segments = [list(rows) for _, rows in groupby(metrics, key=lambda row: row.segment)]
     traces, bad_steps, top = [], [], -math.inf
     for series in panel.series:
@@ -186,7 +196,8 @@ def _panel_traces(panel: Panel, metrics: Sequence[Metrics]) -> list[go.Scatter]:
             points = [(step, math.nan if value is None else value) for step, value in values]
             if finite := [value for _, value in points if math.isfinite(value)]:
                 top = max(top, *finite)
-                points = keep_extremes(points, max(MAX_POINTS * len(rows) // len(metrics), 100))
+                share = math.ceil(MAX_POINTS * len(rows) / len(metrics))
+                points = keep_extremes(points, share, detailed)
                 # What a resume from an older checkpoint did again is drawn pale.
                 redone = following[0].step if following else math.inf
                 traces += _lines(series, [p for p in points if p[0] < redone], opacity=1)
@@ -226,7 +237,7 @@ def _non_finite_marks(steps: list[int], top: float) -> go.Scatter:
 
 def _value_axis(panel: Panel, traces: Sequence[go.Scatter]) -> dict[str, Any]:
     if panel.scale == "unit":
-        return {"range": [-0.05, 1.05], "tickvals": [0, 0.5, 1]}
+        return {"range": [-0.05, 1.05], "tickvals": [0, 0.5, 1], "fixedrange": True}
     lines = [trace for trace in traces if trace.name != "not finite"]
     values = [value for trace in lines for value in trace.y if value is not None]
     if not values:

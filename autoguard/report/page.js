@@ -1,6 +1,6 @@
 "use strict";
 
-// Only the buttons that work offline and on a fixed value axis.
+// Only the buttons that are of use here, and that work offline.
 const config = {
   responsive: true,
   displaylogo: false,

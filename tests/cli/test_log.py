@@ -1,0 +1,180 @@
+import csv
+import io
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autoguard.cli import main
+from autoguard.cli.timeline import print_timeline
+from autoguard.record.reader import read_log
+from autoguard.record.writer import LogWriter
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "tests" / "fixtures" / "log-v1.jsonl"
+LINES = FIXTURE.read_text().splitlines(keepends=True)
+
+
+@pytest.fixture
+def log(capsys):
+    def run(*arguments):
+        assert main(["log", *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "autoguard", "log", *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        processes.append(subprocess.Popen(command, cwd=ROOT, text=True, **pipes))
+        return processes[-1]
+
+    yield run
+    for process in processes:
+        with process:
+            process.kill()
+
+
+def read_until(process, text):
+    seen = ""
+    while text not in seen:
+        line = process.stdout.readline()
+        assert line, f"the command ended without printing {text!r}"
+        seen += line
+    return seen
+
+
+def write_decision(folder, **fields):
+    defaults = {"step": 1, "action": "skip", "reason": "r", "message": "m"}
+    LogWriter(folder).write("decision", {**defaults, **fields})
+
+
+def test_the_timeline_is_the_one_in_the_docs(log):
+    assert log(FIXTURE) in (ROOT / "docs" / "reading-the-log.md").read_text()
+
+
+def test_a_filter_hides_decisions_but_not_the_account_of_their_incident(log):
+    text = log(FIXTURE, "--action", "lower_lr")
+    assert "Incident 2" in text and "63 steps (60 discarded, 3 held)" in text
+    assert "Incident 1" not in text and "rolled back" not in text
+    assert "No decision matches" in log(FIXTURE, "--action", "rolback")
+
+
+@pytest.mark.parametrize(
+    ("filters", "steps"),
+    [
+        (["--action", "skip,hold", "--action", "lower_lr"], [100, 360, 363]),
+        (["--step", "100"], [100]),
+        (["--step", "100:340"], [100, 340]),
+        (["--step", ":100"], [0, 100]),
+        (["--step", "1:", "--action", "warn"], [340]),
+    ],
+)
+def test_filters(log, filters, steps):
+    lines = log(FIXTURE, "--json", *filters).splitlines()
+    assert [json.loads(line)["step"] for line in lines] == steps
+
+
+@pytest.mark.parametrize("steps", ["x", ":", "9:3", "-5", "1:2:3"])
+def test_a_bad_step_range_is_refused(capsys, steps):
+    with pytest.raises(SystemExit, match="2"):
+        main(["log", str(FIXTURE), f"--step={steps}"])
+    assert repr(steps) in capsys.readouterr().err
+
+
+def test_json_is_the_decision_lines_of_the_log(log):
+    assert log(FIXTURE, "--json") == "".join(line for line in LINES if '"decision"' in line)
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@A1", " =1", "\t=1", "\r=1"])
+def test_csv_text_is_no_formula_and_numbers_stay_numbers(log, tmp_path, text):
+    write_decision(tmp_path, message=text, run_id=text, evidence={"loss": -2.5})
+    (row,) = csv.DictReader(io.StringIO(log(tmp_path, "--csv")))
+    assert row["message"][0] in "'\\" and row["run_id"] == row["message"]
+    assert float(row["loss"]) == json.loads(row["evidence"])["loss"] == -2.5
+
+
+@pytest.mark.parametrize("style", [[], ["--json"], ["--csv"]])
+def test_control_characters_never_reach_the_terminal(log, tmp_path, style):
+    nasty = "\x1b[2J\x9b\u202e\r\nforged\ud800"
+    evidence = {"modules": {nasty: 2.0}, "diagnosis": {"module": nasty}}
+    write_decision(tmp_path, action=nasty, message=nasty, run_id=nasty, evidence=evidence)
+    lines = log(tmp_path, *style).split("\n")
+    assert any("forged" in line for line in lines)
+    assert all(line.isprintable() and not line.startswith("forged") for line in lines)
+
+
+def test_a_stop_shows_its_diagnosis(log, tmp_path):
+    diagnosis = {"cause": "bad_input", "tried": ["a skip", "a rollback"], "module": None}
+    write_decision(tmp_path, action="stop", evidence={"diagnosis": diagnosis})
+    text = log(tmp_path)
+    assert "bad_input" in text and "a skip; a rollback" in text and "None" not in text
+
+
+def test_a_killed_healthy_run_says_both(log, tmp_path):
+    (tmp_path / "decisions.jsonl").write_text(LINES[0] + LINES[2])
+    text = log(tmp_path)
+    assert "No decisions" in text and "still going, or it was killed" in text
+
+
+def test_decisions_in_memory_that_were_not_applied_say_so(tmp_path, capsys):
+    write_decision(tmp_path, applied=False)
+    print_timeline(read_log(tmp_path))
+    text = capsys.readouterr().out
+    assert "[not applied]" in text and "nothing was changed" in text
+
+
+@pytest.mark.parametrize("command", [["log"], ["log", "--csv"], ["report"]])
+def test_a_damaged_log_is_one_line_of_error_and_no_output(tmp_path, capsys, command):
+    (tmp_path / "decisions.jsonl").write_text(LINES[0] + LINES[1] + "garbage\n")
+    assert main([*command, str(tmp_path)]) == 1
+    output = capsys.readouterr()
+    assert output.out == ""
+    assert output.err.count("\n") == 1 and "line 3" in output.err
+
+
+def test_following_prints_as_the_run_goes_and_ends_with_it(log, start, tmp_path):
+    path = tmp_path / "decisions.jsonl"
+    path.write_text("".join(LINES[:5]))
+    process = start(path, "--follow")
+    seen = read_until(process, "skipped the update")
+    with path.open("a") as file:
+        file.writelines(LINES[5:])
+    assert seen + process.stdout.read() == log(FIXTURE)
+    assert process.wait() == 0
+
+
+def test_ctrl_c_ends_following_quietly(start, tmp_path):
+    write_decision(tmp_path)
+    # A background job inherits "ignore" for this signal; a handler is reset to the default.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = start(tmp_path, "--follow", "--json")
+    signal.signal(signal.SIGINT, previous)
+    read_until(process, "skip")
+    process.send_signal(signal.SIGINT)
+    assert (process.stderr.read(), process.wait()) == ("", 130)
+
+
+def test_a_closed_pipe_ends_the_command_quietly(start, tmp_path):
+    write_decision(tmp_path, message="more than a pipe holds " * 50_000)
+    process = start(tmp_path)
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_reading_a_log_imports_nothing_slow():
+    code = (
+        "import sys; from autoguard.cli import main; main(['log', sys.argv[1]]);"
+        "slow = {'torch', 'lightning', 'scipy', 'pydantic', 'numpy', 'plotly', 'jinja2'};"
+        "print(sorted(slow & set(sys.modules)))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, FIXTURE], cwd=ROOT, text=True)
+    assert output.splitlines()[-1] == "[]"

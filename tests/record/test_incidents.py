@@ -1,0 +1,72 @@
+import math
+
+import pytest
+
+from autoguard.record.incidents import CALM_STEPS, find_incidents
+from autoguard.record.segments import Segments
+from autoguard.record.types import Decision, Metrics
+
+
+def at(step, action, *, applied=True, segment=0, **evidence):
+    fields = {"applied": applied, "segment": segment, "evidence": evidence}
+    return Decision(step=step, action=action, reason="r", message="m", **fields)
+
+
+def incidents(*decisions, last_step=1000):
+    (run,) = Segments.of(decisions, [Metrics(step=last_step)]).by_run()
+    return find_incidents(run)
+
+
+ROLLBACK = [at(100, "rollback", to_step=60, discarded_steps=40), at(100, "hold", steps=5)]
+UNDO = [at(103, "undo_rollback", restored_steps=40), at(103, "rebaseline")]
+
+
+def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
+    found = incidents(
+        at(0, "warn", notice=True),
+        at(10, "skip"),
+        at(10 + CALM_STEPS, "skip"),
+        at(11 + 2 * CALM_STEPS, "clip"),
+        at(12 + 2 * CALM_STEPS, "relax"),
+        at(13 + 2 * CALM_STEPS, "skip", segment=1),
+    )
+    assert [[d.action for d in i.decisions] for i in found] == [["skip"] * 2, ["clip"], ["skip"]]
+
+
+@pytest.mark.parametrize(
+    ("decisions", "outcome", "cost"),
+    [
+        ([at(5, "clip")], "settled", "no steps"),
+        ([at(5, "skip"), at(6, "skip")], "settled", "2 steps (skipped)"),
+        ([at(990, "skip")], "open", "1 step (skipped)"),
+        (ROLLBACK, "settled", "up to 45 steps (40 discarded, 5 held)"),
+        ([*ROLLBACK, at(102, "lower_lr")], "settled", "42 steps (40 discarded, 2 held)"),
+        ([at(99, "skip"), ROLLBACK[0]], "settled", "40 steps (discarded)"),
+        (
+            [at(99, "skip"), at(100, "rollback", to_step=60, discarded_steps=39)],
+            "settled",
+            "40 steps (39 discarded, 1 skipped)",
+        ),
+        ([at(99, "skip"), *ROLLBACK, *UNDO], "data changed", "4 steps (1 skipped, 3 held)"),
+        ([at(9, "stop", to_step=0, discarded_steps=9)], "stopped", "9 steps (discarded)"),
+        ([at(9, "rollback", to_step=0, applied=False)], "observed", "no steps"),
+    ],
+)
+def test_outcome_and_cost(decisions, outcome, cost):
+    (incident,) = incidents(*decisions)
+    assert (incident.outcome, str(incident.cost)) == (outcome, cost)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "rose"),
+    [
+        ({"grad_norm": 9.0, "typical_grad_norm": 0.5}, "gradient norm to 9 (18x the usual)"),
+        ({"loss": -1.0, "typical_loss": -5.0}, "loss to -1 (usually -5)"),
+        ({"loss": math.nan, "risk": 0.9}, "loss to NaN, risk to 0.90"),
+        ({"loss": 2.0, "typical_loss": 2.0, "grad_norm": 1.0, "typical_grad_norm": 0.0}, None),
+        ({"loss": "high", "to_step": math.inf, "modules": [1], "discarded_steps": None}, None),
+    ],
+)
+def test_only_what_rose_is_named(evidence, rose):
+    (incident,) = incidents(at(5, "rollback", **evidence))
+    assert dict(incident.describe()).get("Rose") == rose
