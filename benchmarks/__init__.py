@@ -1,0 +1,1 @@
+"""Measurements of autoguard. They are not part of the installed package."""

@@ -1,0 +1,50 @@
+"""The interface between the training loop and a contender."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from benchmarks.rescue.workloads.job import Learner
+
+
+class Stopped(Exception):
+    """The guard ended the run."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    step: int
+    action: str
+    reason: str
+    message: str
+
+
+class Guard:
+    """Applies every update. A subclass overrides `allows`, or all of `step`."""
+
+    package: str | None = None  # the installed distribution behind it, for the cache key
+    cacheable = True
+
+    def __init__(self, learner: Learner, first: "Guard | None" = None) -> None:
+        """`first` is the guard of the run's first learner, when this one is a later learner."""
+        self.learner = learner
+        self.decisions: list[Decision] = []
+
+    def allows(self, loss: Tensor) -> bool:
+        """Look at the true gradients, perhaps clip them, and say whether to apply them."""
+        return True
+
+    def step(self, loss: Tensor) -> None:
+        """Do everything between the backward pass and the scheduler's step."""
+        optimizer, scaler = self.learner.optimizer, self.learner.scaler
+        if scaler is None:
+            if self.allows(loss):
+                optimizer.step()
+            return
+        scaler.unscale_(optimizer)
+        if self.allows(loss):
+            scaler.step(optimizer)
+        scaler.update()
+
+    def close(self) -> None:
+        pass

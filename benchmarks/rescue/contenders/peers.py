@@ -1,0 +1,52 @@
+"""The installed peers, with their defaults, called as their own READMEs show."""
+
+from torch import Tensor
+
+from benchmarks.rescue.contenders.guard import Guard
+from benchmarks.rescue.workloads.job import Learner
+
+
+class ZClip(Guard):
+    package = "zclip"
+
+    def __init__(self, learner: Learner, first: Guard | None = None) -> None:
+        import zclip
+
+        super().__init__(learner, first)
+        self.clipper = zclip.ZClip()
+
+    def allows(self, loss: Tensor) -> bool:
+        self.clipper.step(self.learner.model)
+        return True
+
+
+class Arc(Guard):
+    """Trains on after a fault is called unrecoverable, since the score can only gain from it."""
+
+    package = "arc-training"
+
+    def __init__(self, learner: Learner, first: Guard | None = None) -> None:
+        import arc
+
+        super().__init__(learner, first)
+        self.controller = arc.Controller(
+            learner.model,
+            learner.optimizer,
+            scheduler=learner.scheduler,
+            scaler=learner.scaler,
+            verbose=False,
+        )
+
+    def step(self, loss: Tensor) -> None:
+        # The controller unscales the gradients, and updates the scaler when it skips.
+        if self.controller.step(loss).should_skip:
+            return
+        optimizer, scaler = self.learner.optimizer, self.learner.scaler
+        if scaler is None:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+
+    def close(self) -> None:
+        self.controller.close()
