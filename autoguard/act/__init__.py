@@ -1,0 +1,1 @@
+"""Remedies carried out on tensors: snapshots, buffers, rates and the loss scale."""

@@ -1,0 +1,83 @@
+"""The buffers as they stood after the last good step, since a forward pass alone can spoil them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoguard import upstream
+from autoguard.measure.shards import local
+
+# Elements. A larger buffer is most often a constant (a mask, a table, quantised weights), and is
+# copied only once it has been seen to change.
+ALWAYS_COPIED = 2**14
+# Saves in which large buffers are also compared by value, as a write to `.data` leaves no trace.
+SAVES_BY_VALUE = 3
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self.copies: dict[int, Tensor] = {}
+        self._slots: list[tuple[dict[str, Tensor | None], str, str]] = []
+        self._constants: dict[int, tuple[Any, ...]] = {}
+        self._saves = 0
+
+    def scan(self, model: nn.Module) -> None:
+        known = {(id(table), key) for table, key, _ in self._slots}
+        for prefix, module in model.named_modules():
+            table = upstream.own_buffers(module)
+            self._slots += [
+                (table, key, f"{prefix}.{key}".lstrip("."))
+                for key in table
+                if (id(table), key) not in known
+            ]
+
+    def named(self) -> Iterator[tuple[str, Tensor]]:
+        """The saved values."""
+        return ((self._slots[index][2], copy) for index, copy in self.copies.items())
+
+    def save(self) -> None:
+        self._saves += 1
+        targets, sources = [], []
+        for index, (table, key, _) in enumerate(self._slots):
+            buffer, copy = table.get(key), self.copies.get(index)
+            if buffer is None:
+                continue
+            if copy is not None and type(buffer) is Tensor and _alike(buffer, copy):
+                targets.append(copy)
+                sources.append(buffer)
+            elif _writable(buffer) and (copy is not None or self._changes(index, buffer)):
+                self.copies[index] = local(buffer).clone()
+        with torch.no_grad():
+            upstream.foreach_copy(targets, sources)
+
+    def restore(self, only_spoiled: bool = False) -> None:
+        for index, copy in self.copies.items():
+            table, key, _ = self._slots[index]
+            buffer = table.get(key)
+            if buffer is None or not _writable(buffer):
+                continue
+            values = local(buffer)
+            # A cache that has grown goes with plain attributes that we cannot put back.
+            if values.shape == copy.shape and not (only_spoiled and values.isfinite().all()):
+                values.copy_(copy)
+
+    def _changes(self, index: int, buffer: Tensor) -> bool:
+        if buffer.numel() <= ALWAYS_COPIED:
+            return True
+        mark: tuple[Any, ...] = (id(buffer), upstream.version(buffer))
+        if self._saves <= SAVES_BY_VALUE and buffer.is_floating_point():
+            mark += (repr(local(buffer).sum().item()),)
+        first = self._constants.setdefault(index, mark)
+        return any(a != b for a, b in zip(first, mark, strict=False))
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
+
+
+def _writable(buffer: Tensor) -> bool:
+    if nn.parameter.is_lazy(buffer) or buffer.is_meta or buffer.layout != torch.strided:
+        return False
+    return not buffer.is_inference() and 0 not in buffer.stride()

@@ -1,0 +1,156 @@
+"""Everything that a rollback restores, as named parts."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoguard.act.buffers import Buffers
+from autoguard.measure import shards
+from autoguard.measure.gradients import parameters_of
+
+# Group entries that schedules own. They go forward; the others (Prodigy's, say) are state.
+SCHEDULED = frozenset(
+    {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "momentum"}
+    | {"base_momentum", "max_momentum", "betas", "weight_decay", "eps"}
+)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of the state.
+
+    Attributes:
+        get: Returns the live tree.
+        put: Installs a restored tree; None where restoring in place is enough.
+        in_place: Whether the live tensors may be written to directly.
+        late: The user's loop updates it after `step`, so it is copied at the next step.
+    """
+
+    get: Callable[[], Any]
+    put: Callable[[Any], Any] | None = None
+    in_place: bool = True
+    late: bool = False
+
+
+class TrainingState:
+    def __init__(self) -> None:
+        self.models: list[nn.Module] = []
+        self.optimizers: list[Optimizer] = []
+        self.buffers = Buffers()
+        self.parts = {"buffers": Part(self._get_buffers, self._put_buffers)}
+        self.weights: list[Tensor] = []
+        self.extras: dict[str, Stateful] = {}
+        # For each optimizer: its parameter count, and those of them that have never trained.
+        self._scanned: dict[int, tuple[int, list[Tensor]]] = {}
+
+    def add(self, optimizer: Optimizer, model: nn.Module | None) -> int:
+        """Returns the optimizer's channel: its place among those of this guard."""
+        channel = len(self.optimizers)
+        self.optimizers.append(optimizer)
+        self.parts[f"optimizer {channel}"] = Part(
+            partial(_get_optimizer, optimizer), partial(_put_optimizer, optimizer)
+        )
+        if model is not None and all(model is not known for known in self.models):
+            self.models.append(model)
+            self.buffers.scan(model)
+            self.buffers.save()
+        return channel
+
+    def register(self, name: str, extra: Stateful) -> None:
+        if not all(callable(getattr(extra, m, None)) for m in ("state_dict", "load_state_dict")):
+            raise TypeError(
+                f"cannot register {name!r}: a {type(extra).__name__} needs state_dict() and "
+                "load_state_dict() to roll back"
+            )
+        if self.extras.setdefault(name, extra) is not extra:
+            raise ValueError(f"another object is already registered as {name!r}: use a new name")
+        self.parts[f"extra {name}"] = Part(
+            extra.state_dict, extra.load_state_dict, in_place=False, late=True
+        )
+
+    def has_grown(self, channel: int, params: list[Tensor]) -> bool:
+        """Whether parameters were added or unfrozen since the last scan."""
+        count, frozen = self._scanned.get(channel, (-1, []))
+        return len(params) != count or any(p.requires_grad or p.grad is not None for p in frozen)
+
+    def scan(self) -> None:
+        """Covers the parameters that train by now. Frozen ones are never copied."""
+        known = {id(weight) for weight in self.weights}
+        owned = [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
+        # FSDP swaps a module's parameters for gathered ones; only the optimizer's are the shards.
+        models = [] if shards.is_sharded(owned) else self.models
+        others = [param for model in models for param in model.parameters()]
+        for params, late in ((owned, False), (others, True)):
+            training = (p for p in params if p.requires_grad or p.grad is not None)
+            new = {id(p): p for p in training if id(p) not in known and not nn.parameter.is_lazy(p)}
+            if new:
+                part = Part(partial(list, list(new.values())), late=late)
+                self.parts[f"weights {len(self.weights)}"] = part
+                self.weights += new.values()
+                known.update(new)
+        for channel, params in enumerate(map(parameters_of, self.optimizers)):
+            self._scanned[channel] = len(params), [p for p in params if id(p) not in known]
+        for model in self.models:
+            self.buffers.scan(model)
+
+    def names(self) -> dict[int, str]:
+        """A name for every parameter, by its id."""
+        names = {
+            id(param): f"parameter {index} of optimizer {channel}"
+            for channel, optimizer in enumerate(self.optimizers)
+            for index, param in enumerate(parameters_of(optimizer))
+        }
+        for model in self.models:
+            names.update({id(param): plain_name(name) for name, param in model.named_parameters()})
+        return names
+
+    def optimizer_tensors(self) -> Iterator[tuple[Tensor, str, Tensor]]:
+        """The parameter, key and value of each floating-point tensor of optimizer state."""
+        for optimizer in self.optimizers:
+            for param, entries in state_of(optimizer).items():
+                for key, value in entries.items() if isinstance(entries, dict) else ():
+                    if isinstance(value, Tensor) and value.is_floating_point():
+                        yield param, key, value
+
+    def _get_buffers(self) -> dict[int, Tensor]:
+        return self.buffers.copies
+
+    def _put_buffers(self, copies: dict[int, Tensor]) -> None:
+        self.buffers.copies.update(copies)
+        self.buffers.restore()
+
+
+def plain_name(name: str) -> str:
+    """A module's path without the levels that wrappers add."""
+    added = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+    return ".".join(level for level in name.split(".") if level not in added)
+
+
+def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """ZeroRedundancyOptimizer keeps this rank's state in an optimizer of its own."""
+    zero = shards.loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return (optimizer.optim if isinstance(optimizer, zero) else optimizer).state
+
+
+def _get_optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [{k: v for k, v in g.items() if k not in SCHEDULED} for g in optimizer.param_groups]
+    return {"state": dict(state_of(optimizer)), "groups": groups}
+
+
+def _put_optimizer(optimizer: Optimizer, tree: dict[str, Any]) -> None:
+    # Not `load_state_dict`, which casts the state to the parameters' dtype. State that was made
+    # after the snapshot must go too.
+    state = state_of(optimizer)
+    state.clear()
+    state.update(tree["state"])
+    for group, entries in zip(optimizer.param_groups, tree["groups"], strict=False):
+        group.update(entries)

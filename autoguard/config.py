@@ -1,0 +1,65 @@
+"""The guard's settings."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+
+class GuardConfig(BaseModel):
+    """How the guard behaves. It is frozen, and rejects unknown keys.
+
+    Attributes:
+        mode: `"protect"` repairs the run. `"observe"` only logs what it would have done.
+            `"stop"` never repairs: it stops with the diagnosis where a repair is needed.
+        sensitivity: Above 1 the guard acts on weaker evidence, below 1 it waits for stronger.
+        max_skip_share: The share of the last 200 steps that may be skipped before a stop.
+        max_rollbacks: Rollbacks without progress before a stop. Progress refills the count.
+        max_lr_cuts: Learning-rate cuts without progress before a stop. Progress refills it.
+        max_rollback_steps: The most steps that one rollback may discard. Past it the guard stops.
+        snapshot_interval: Steps between snapshots. A young run takes them more often.
+        snapshot_device: `"cpu"` keeps snapshots in host memory and `"cuda"` on the parameters'
+            own device. `"auto"` uses the host, and also keeps the newest trusted snapshot on the
+            GPU while there is room.
+        snapshot_memory_gb: GiB that one rank's snapshots may use, host and GPU together. The
+            default is a quarter of the free host memory, shared among the ranks on the host.
+            Zero turns rollback off.
+        save_batch: Whether a stop writes the offending batch, which is your data, beside the log.
+        max_batch_mb: MiB above which that batch is not kept.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    mode: Literal["protect", "observe", "stop"] = "protect"
+    sensitivity: float = Field(default=1.0, gt=0)
+    max_skip_share: float = Field(default=0.2, ge=0, lt=1)
+    max_rollbacks: int = Field(default=8, ge=0)
+    max_lr_cuts: int = Field(default=8, ge=0)
+    max_rollback_steps: int = Field(default=2000, ge=1)
+    snapshot_interval: int = Field(default=64, ge=1)
+    snapshot_device: Literal["auto", "cpu", "cuda"] = "auto"
+    snapshot_memory_gb: float | None = Field(default=None, ge=0)
+    save_batch: bool = True
+    max_batch_mb: float = Field(default=64.0, gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_right_key(cls, given: Any) -> Any:
+        known = list(cls.model_fields)
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in known:
+                close = get_close_matches(str(key), known, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"use one of {', '.join(known)}"
+                raise ValueError(f"unknown setting {key!r}: {hint}")
+        return given
+
+
+def as_config(config: GuardConfig | Mapping[str, Any] | None) -> GuardConfig:
+    if config is None or isinstance(config, Mapping):
+        return GuardConfig.model_validate(dict(config or {}))
+    if not isinstance(config, GuardConfig):
+        raise TypeError(
+            f"config must be a GuardConfig, such as GuardConfig(mode='observe'); got {config!r}"
+        )
+    return config

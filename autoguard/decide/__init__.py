@@ -1,0 +1,1 @@
+"""From findings to remedies. No torch."""

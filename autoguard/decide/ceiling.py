@@ -1,0 +1,107 @@
+"""A cut is a ceiling on the rate, since a rising warm-up would outgrow a multiplier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ABRUPT = 4.0  # a factor between two steps
+# A deep cut is for the group that was far too fast. The others lose at most this factor.
+BYSTANDER_CUT = 0.3
+
+
+@dataclass(slots=True)
+class Group:
+    """Attributes:
+    scheduled: The rate that the schedule asks for now.
+    ceiling: The most that it may have; None when it is not cut.
+    peak: The highest scheduled rate since the cut. Dividing by it keeps the decay's shape.
+    jumped: The schedule rose abruptly, and has not come back.
+    proven: The highest effective rate on the way to a trusted snapshot.
+    """
+
+    scheduled: float = 0.0
+    ceiling: float | None = None
+    peak: float = 0.0
+    jumped: bool = False
+    proven: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return (
+            1.0 if self.ceiling is None or self.peak <= self.ceiling else self.ceiling / self.peak
+        )
+
+    @property
+    def rate(self) -> float:
+        return self.scheduled * self.scale
+
+    def follow(self, scheduled: float) -> None:
+        if scheduled > ABRUPT * self.scheduled and self.proven > 0:
+            self.jumped = scheduled > ABRUPT * self.proven
+        elif self.jumped and scheduled * ABRUPT < self.scheduled:
+            # Or a brief jump would leave the rest of the run that much too slow.
+            self.peak, self.jumped = 0.0, False
+        self.scheduled, self.peak = scheduled, max(self.peak, scheduled)
+
+
+@dataclass(slots=True)
+class Ceiling:
+    """The rates of one optimizer.
+
+    Attributes:
+        rate: The effective rate of the fastest group.
+        failures: The last two effective rates that had to be cut.
+    """
+
+    groups: list[Group] = field(default_factory=list)
+    rate: float = 0.0
+    is_cut: bool = False
+    failures: list[float] = field(default_factory=list)
+
+    def follow(self, scheduled: Sequence[float]) -> None:
+        while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
+            ceilings = [group.ceiling for group in self.groups if group.ceiling is not None]
+            self.groups.append(Group(ceiling=max(ceilings, default=None)))
+        if scheduled:
+            del self.groups[len(scheduled) :]
+            for group, rate in zip(self.groups, scheduled, strict=True):
+                group.follow(rate)
+            self._refresh()
+
+    @property
+    def proven(self) -> float:
+        return max((group.proven for group in self.groups), default=0.0)
+
+    @property
+    def scheduled(self) -> float:
+        return max((group.scheduled for group in self.groups), default=0.0)
+
+    def prove(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self.groups, rates, strict=False):
+            group.proven = max(group.proven, rate)
+
+    def cut(self, to: float) -> None:
+        """Brings the fastest group down to this rate."""
+        self.failures = [*self.failures[-1:], self.rate]
+        bases = [min(group.rate, group.proven or group.rate) for group in self.groups]
+        factor = max(to / (max(bases, default=0.0) or 1.0), BYSTANDER_CUT)
+        for group, base in zip(self.groups, bases, strict=True):
+            # A group that is still at rest has no rate to take a share of.
+            group.ceiling = min(to, base * factor) if base else to
+            group.peak, group.proven = group.scheduled, min(group.proven, group.ceiling)
+        self.is_cut = True
+        self._refresh()
+
+    def relax(self, factor: float) -> bool:
+        """Raises the ceiling, but not near a rate that has failed twice. Returns whether it did."""
+        top = max((group.ceiling or 0.0 for group in self.groups), default=0.0)
+        if len(self.failures) > 1 and top:
+            factor = min(factor, min(self.failures) / 2 / top)
+        if factor <= 1.001 or all(group.scale == 1 for group in self.groups):
+            return False
+        for group in self.groups:
+            group.ceiling = group.ceiling and group.ceiling * factor
+        self._refresh()
+        return True
+
+    def _refresh(self) -> None:
+        self.rate = max([group.rate for group in self.groups], default=0.0)

@@ -1,0 +1,53 @@
+"""What the policy asks of the engine at one step."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from autoguard.record.types import Decision
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why the policy gives up.
+
+    Attributes:
+        reason: The reason of the `stop` decision.
+        situation: A clause that says what happened.
+        tried: The remedies so far, in words.
+        cause: The cause as far as floats can tell; None leaves it to the inspection.
+        evidence: The evidence of the `stop` decision.
+        restored_step: The step of the snapshot that is put back, if there is one.
+    """
+
+    reason: str
+    situation: str
+    tried: list[str]
+    cause: str | None
+    evidence: dict[str, Any]
+    restored_step: int | None
+
+
+@dataclass(slots=True)
+class Plan:
+    """Carried out in the order of the fields. Snapshots are named by the ledger's keys.
+
+    Attributes:
+        stash: Save the live state first, so that the rollback can be undone.
+        restore: Put this snapshot back.
+        update: Let the optimizer step.
+        clip: Clip the gradient to this norm first.
+        snapshot: Take this snapshot at the end of the step.
+        stop: Then end the run.
+    """
+
+    stash: int | None = None
+    restore: int | None = None
+    update: bool = True
+    clip: float | None = None
+    snapshot: int | None = None
+    stop: Stop | None = None
+    decisions: list[Decision] = field(default_factory=list)
+
+    @property
+    def blames_batch(self) -> bool:
+        return any(decision.action in ("skip", "stop") for decision in self.decisions)

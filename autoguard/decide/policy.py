@@ -1,0 +1,252 @@
+"""The ladder: the lightest remedy that fits the evidence, then a heavier one if it fails."""
+
+import math
+
+from autoguard.decide import blame, wording
+from autoguard.decide.budgets import SKIP_WINDOW
+from autoguard.decide.remedies import Remedies
+from autoguard.decide.state import Alert, Trial
+from autoguard.decide.plan import Plan
+from autoguard.predict import stats
+from autoguard.predict.baseline import WINDOW
+from autoguard.predict.observation import Observation
+from autoguard.predict.predictor import WILD_STREAK, Finding
+
+CALM_RISK, WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.25, 0.5, 0.7, 0.85
+TIGHT_CLIP = 3.0  # times the recent median norm
+RELAX_STEPS, RELAX_FACTOR = 200, 1.5
+# Wild batches are skipped for this long. A bad shard ends; a lasting change must be learnt.
+PATIENCE = 20
+HOLD_STEPS, SLOW_HOLD_STEPS = 3, 8  # a small rise takes more batches to tell from noise
+SAME_BUG = 2  # rollbacks after which a fault with a known birthplace is taken for a bug
+RISING_SHIFTS = 4  # re-baselines, each to a higher loss, that make a divergence
+MOST_UNUSABLE = 40  # steps in a row
+
+
+class Policy(Remedies):
+    """Turns each observation into a plan. `Remedies` carries out the choices made here."""
+
+    def decide(self, seen: Observation) -> Plan:
+        plan = self._open(seen)
+        channel = self.channel
+        if self.state.trial is not None:
+            self._judge(self.state.trial)
+            return plan
+        finding = channel.predictor.assess(seen, channel.ceiling.rate)
+        if channel.waited is not None and finding is Finding.JUMP:
+            finding = Finding.WILD  # the milder batches of a wild stretch
+        if finding is Finding.NORMAL or finding is Finding.SPIKE:
+            self._train(finding)
+        elif finding is Finding.OVERFLOW or finding is Finding.EMPTY:
+            self._tolerate(finding)
+        elif finding is Finding.NON_FINITE or finding is Finding.WILD:
+            self._reject(finding)
+        else:
+            self._damaged(finding)
+        return plan
+
+    def retract(self, seen: Observation, plan: Plan) -> Plan:
+        """The update went non-finite while it ran, and the engine has taken it back."""
+        self.plan, plan.update = plan, False
+        self.state.budgets.depth -= 1
+        self._skip(Finding.NON_FINITE, "the update itself made a non-finite value")
+        return plan
+
+    def _train(self, finding: Finding) -> None:
+        channel, norm = self.channel, self.seen.grad_norm
+        predictor = channel.predictor
+        channel.waited, channel.unusable = None, 0
+        limit = predictor.baseline.peak_norm if finding is Finding.SPIKE else math.inf
+        slow = predictor.accept(self.seen, channel.ceiling.rate)
+        if slow is not Finding.NORMAL:
+            self._damaged(slow)
+            return
+        if channel.alert or predictor.risk >= WARN_RISK:
+            self._answer_risk()
+        elif self.seen.step - self.state.calm_since >= RELAX_STEPS:
+            self.relax_rate(RELAX_FACTOR)
+        limit = min(limit, channel.clip_norm or math.inf)
+        if norm is not None and norm > limit:
+            self.clip(limit, finding)
+        if self.plan.stop is None:
+            self.advance(calm=not predictor.streak and predictor.risk < TIGHTEN_RISK)
+
+    def _answer_risk(self) -> None:
+        """Warn, tighten the clip, then lower the rate; each gets time to work."""
+        channel = self.channel
+        predictor, waited = channel.predictor, self.seen.step - channel.alert_since
+        if channel.alert is Alert.CALM:
+            self.warn()
+        elif predictor.risk < CALM_RISK:
+            if waited >= WINDOW:
+                self.stand_down()
+        elif channel.alert is Alert.WARNED:
+            if predictor.risk >= TIGHTEN_RISK and predictor.baseline.norms:
+                self.tighten_clip(TIGHT_CLIP * predictor.baseline.recent.norm)
+        elif waited >= WINDOW and predictor.risk >= CUT_RISK and predictor.is_worsening:
+            why = wording.describe_risk(predictor)
+            self.lower_rate(blame.MILD_CUT * channel.ceiling.rate, "rising_risk", why)
+        elif waited >= RELAX_STEPS and not predictor.is_worsening:
+            self.settle()
+
+    def _tolerate(self, finding: Finding) -> None:
+        """An overflow is the scaler's business, and a zero gradient does no harm."""
+        self.channel.unusable += 1
+        self.plan.update = finding is Finding.EMPTY
+        if self.channel.unusable > MOST_UNUSABLE:
+            self._give_up_on_unusable(finding)
+        elif finding is Finding.EMPTY:
+            self.note("warn", finding.value, f"{self.describe(finding)}; left the step alone")
+
+    def _give_up_on_unusable(self, finding: Finding) -> None:
+        situation = f"{self.describe(finding)}, for {self.channel.unusable} steps in a row"
+        self.stop("no_usable_steps", situation, "no_targets" if finding is Finding.EMPTY else None)
+
+    def _reject(self, finding: Finding) -> None:
+        """One bad batch is skipped. Several put the weights under suspicion."""
+        channel, state, step = self.channel, self.state, self.seen.step
+        if channel.unusable:  # overflows that went on until the scale could fall no further
+            channel.unusable += 1
+            if channel.unusable > MOST_UNUSABLE:
+                self._give_up_on_unusable(finding)
+                return
+        if channel.waited is not None:
+            channel.waited += 1
+            if finding is Finding.WILD and channel.waited >= PATIENCE:
+                self._accept_shift(self.seen.loss or 0.0)
+                return
+        elif self.seen.origin not in ("bad_input", "ids_out_of_range"):
+            skips = state.budgets.recent_skips(step)
+            many = len(skips) >= max(self.skip_budget / 2, WILD_STREAK)
+            tested = state.relapse is not None and step - state.relapse.step < SKIP_WINDOW
+            if len(channel.predictor.streak) >= WILD_STREAK or (many and not tested):
+                self._damaged(finding, since=skips[0] if many else step)
+                return
+        self._skip(finding, self.describe(finding))
+
+    def _skip(self, finding: Finding, why: str) -> None:
+        self.skip(finding, why)
+        skipped = len(self.state.budgets.skips)
+        if skipped > self.skip_budget and self.plan.stop is None:
+            situation = f"{skipped} of the last {self.window} steps had to be skipped"
+            self.stop(
+                "skip_budget", situation, "outlying_batches" if finding is Finding.WILD else None
+            )
+
+    def _damaged(self, finding: Finding, since: int | None = None) -> None:
+        """Roll back to before the onset, and put the rollback on trial unless the cause is plain."""
+        state, channel, seen = self.state, self.channel, self.seen
+        why, relapsed = self.describe(finding), blame.relapses(state, seen.step)
+        onset = min(blame.onset(state, channel, finding, seen.step), since or seen.step)
+        target = self.ledger.before(onset, seen.step)
+        bug = blame.is_sudden_fault(channel, finding, seen)
+        cut_to = None if bug else blame.cut_for(channel, finding, relapsed)
+        non_finite = finding in (Finding.NON_FINITE, Finding.CORRUPT)
+        cause = None if non_finite and not blame.is_blow_up(channel) else "unknown"
+        if self.config.mode == "stop":
+            self.stop(
+                finding.value, why, cause and ("unknown" if cut_to is None else "learning_rate")
+            )
+        elif bug and relapsed >= SAME_BUG:
+            self.stop("fault_returns", f"{why}, again after {relapsed} rollbacks", None)
+        elif target is None:
+            self._without_snapshot(finding, why, cut_to, cause)
+        elif seen.step - target.step > self.config.max_rollback_steps:
+            situation = f"{why}, and the last good snapshot is past max_rollback_steps"
+            self.stop("rollback_too_far", situation, cause)
+        elif state.budgets.rollbacks > self.config.max_rollbacks - 1:
+            self.stop("rollback_budget", f"{why}, and the rollbacks are spent", cause)
+        elif finding in (Finding.CORRUPT, Finding.OVERHEATED) or not self._can_try(finding):
+            self.roll_back(target, finding, why)
+            self.uphold(target.step, cut_to, finding.value, "the rate is the likely cause")
+        else:
+            trial = self._trial_for(finding, target.loss(seen.channel), cut_to)
+            self.roll_back(target, finding, why, trial)
+
+    def _can_try(self, finding: Finding) -> bool:
+        return self.seen.loss is not None or finding is Finding.NON_FINITE
+
+    def _trial_for(self, finding: Finding, expected: float | None, cut_to: float | None) -> Trial:
+        predictor, slow = self.channel.predictor, finding in blame.SLOW
+        base = predictor.baseline
+        losses = [loss for loss in predictor.streak if loss is not None]
+        live = base.recent.loss if slow else stats.median(losses) if losses else None
+        expected = base.best.loss if expected is None else expected
+        # Halfway to the trouble, but a wild loss must not raise the bar to its own level.
+        margin = base.span if live is None else min((live - base.best.loss) / 2, base.span)
+        line = expected + max(margin, base.best.noise)
+        if live is not None and predictor.heat.since is None and not slow:
+            line = min(line, live)  # old weights that do no better are no cure
+        return Trial(
+            channel=self.seen.channel,
+            reason=finding.value,
+            steps=SLOW_HOLD_STEPS if slow else HOLD_STEPS,
+            line=line,
+            live_loss=live,
+            wild=finding in (Finding.WILD, Finding.NON_FINITE),
+            cut_to=cut_to,
+            depth=self.state.budgets.depth,
+            predictors=[channel.predictor for channel in self.state.channels],
+        )
+
+    def _judge(self, trial: Trial) -> None:
+        """If the loss is as bad on trusted weights, the data changed and the weights are innocent."""
+        seen = self.seen
+        self.plan.update = False
+        if seen.corrupt:  # the snapshot itself is bad
+            self.state.trial = self.ledger.stash = None
+            del self.ledger.entries[-1:]
+            self._damaged(Finding.CORRUPT)
+            return
+        if seen.channel != trial.channel:
+            return
+        values = (seen.loss, None if seen.overflow else seen.grad_norm)
+        finite = all(value is None or math.isfinite(value) for value in values)
+        if finite:
+            trial.losses.append(seen.loss or 0.0)
+        held = stats.median(trial.losses) if trial.losses else math.nan
+        still_wild = trial.wild and seen.loss is not None and seen.loss > trial.line
+        if trial.wild and (still_wild or not finite):
+            self.undo_rollback(trial, seen.loss if still_wild else math.nan)
+            self.channel.waited = WILD_STREAK + len(trial.losses)
+        elif not finite:
+            self._skip(Finding.NON_FINITE, self.describe(Finding.NON_FINITE))
+        elif len(trial.losses) < trial.steps:
+            return
+        elif seen.loss is not None and held > trial.line:
+            self.undo_rollback(trial, held)
+            self._accept_shift(held)
+        else:
+            self.state.trial = self.ledger.stash = None
+            why = "the restored weights did well on fresh batches, so the rate is the likely cause"
+            to_step = self.ledger.entries[-1].step if self.ledger.entries else seen.step
+            self.uphold(to_step, trial.cut_to, trial.reason, why)
+
+    def _accept_shift(self, loss: float) -> None:
+        """A new level is a change of data. One after another, with no fall between, is not."""
+        state, base = self.state, self.channel.predictor.baseline
+        recovered = bool(state.shifts) and base.gain > abs(state.shifts[-1]) / 4
+        rising = bool(state.shifts) and loss > state.shifts[-1] + abs(state.shifts[-1]) / 2
+        state.shifts = [*state.shifts, loss] if rising and not recovered else [loss]
+        if len(state.shifts) >= RISING_SHIFTS:
+            situation = (
+                f"the loss rose to a new level {RISING_SHIFTS} times, on trusted weights too"
+            )
+            self.stop("rebaseline_budget", situation, "unknown")
+        else:
+            self.rebaseline(loss)
+
+    def _without_snapshot(
+        self, finding: Finding, why: str, cut_to: float | None, cause: str | None
+    ) -> None:
+        if finding in (Finding.CORRUPT, Finding.NON_FINITE, Finding.WILD):
+            if finding is Finding.CORRUPT:
+                self.stop("no_snapshot", f"{why}, and there is no snapshot to go back to", cause)
+            else:  # only time can tell whether the batches are to blame
+                self.channel.waited = WILD_STREAK
+                self._skip(finding, why)
+            return
+        if cut_to is not None:
+            self.lower_rate(cut_to, finding.value, why)
+        if self.plan.stop is None:
+            self._accept_shift(self.seen.loss or 0.0)

@@ -1,0 +1,1 @@
+"""Where a bad value was born, and how to say so."""

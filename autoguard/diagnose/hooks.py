@@ -1,0 +1,43 @@
+"""Module hooks that leave no trace in a copy of the model, or in compiled code."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoguard.act.state import plain_name
+
+
+class Hook:
+    """Calls `method(name, module, ...)` for as long as the method's owner lives."""
+
+    def __init__(self, method: Callable[..., Any] | None = None, name: str = "") -> None:
+        self._method = method and weakref.WeakMethod(method)
+        self._name = name
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or self._method is None:
+            return None
+        method = self._method()
+        return None if method is None else method(self._name, *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model, such as an EMA, must not report to this guard.
+        return Hook, ()
+
+
+def hookable(models: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    for model in models:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                yield plain_name(name), module
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

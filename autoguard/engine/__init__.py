@@ -1,0 +1,1 @@
+"""Joins the stages of a step: measure, predict, decide, act, record."""

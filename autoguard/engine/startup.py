@@ -1,0 +1,73 @@
+"""The cheap checks before the first update. Each yields a warning, as a reason and a message."""
+
+from collections.abc import Iterator
+
+from autoguard.act.snapshots import Snapshots
+from autoguard.act.state import TrainingState, state_of
+from autoguard.act.tree import size_of
+from autoguard.diagnose.audit import Audit, is_absurd
+from autoguard.diagnose.explain import PAGE
+from autoguard.measure.gradients import parameters_of, values_of
+from autoguard.measure.ranks import Ranks
+
+Notice = tuple[str, str]
+
+
+def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
+    for optimizer in state.optimizers:
+        # Under a warm-up the mistyped number is the initial rate, not yet the current one.
+        rates = (
+            group.get(key, 0) for group in optimizer.param_groups for key in ("lr", "initial_lr")
+        )
+        rate = max(float(rate or 0) for rate in rates)
+        if is_absurd(rate, optimizer):
+            yield (
+                "absurd_lr",
+                f"a learning rate of {rate:g} is far above the usual range for "
+                f"{type(optimizer).__name__}; is a minus sign missing? ({PAGE}#learning-rate)",
+            )
+    if (eps := audit.vanishing_epsilon()) is not None:
+        yield (
+            "fp16_epsilon",
+            f"the optimizer's epsilon, eps={eps:g}, rounds to zero for fp16 weights, so it will "
+            f"divide by zero; use fp32 weights with autocast, or bf16 ({PAGE}#optimizer-update)",
+        )
+
+
+def check_moments(
+    state: TrainingState, audit: Audit, ranks: Ranks, reset: bool
+) -> Iterator[Notice]:
+    """Collective. A rollback cannot cure these, since the first snapshot would hold them too."""
+    places = sorted({place for own in ranks.gather(audit.impossible_moments()) for place in own})
+    found = [(state.optimizers[c], parameters_of(state.optimizers[c])[i]) for c, i in places]
+    for optimizer, param in found if reset else ():
+        state_of(optimizer).pop(param, None)
+    if found:
+        yield (
+            "inconsistent_optimizer_state",
+            f"the optimizer state of {len(found)} parameters, first "
+            f"{state.names()[id(found[0][1])]!r}, is inconsistent: no gradients give such moments, "
+            f"as after a lossy resume{'; it starts afresh' if reset else ''} ({PAGE}#initial-state)",
+        )
+
+
+def describe_snapshots(state: TrainingState, store: Snapshots, slots: int) -> str:
+    """Call it after an update, when the optimizer's state exists."""
+    tensors = [*state.weights, *state.buffers.copies.values()]
+    tensors += [value for _, _, value in state.optimizer_tensors()]
+    size = sum(size_of(values_of(tensor)) for tensor in tensors)
+    where = "in host memory"
+    if store.gpu is not None and store.placement == "cuda":
+        where = f"on {store.gpu.device}"
+    elif store.gpu is not None:
+        where = "in pinned host memory"
+        where += f" (the newest also on {store.gpu.device} if it fits)" * (
+            store.placement == "auto"
+        )
+    count = min(slots, store.budget // max(size, 1))
+    return f"up to {count} snapshots of {_bytes(size)} each {where}; budget {_bytes(store.budget)}"
+
+
+def _bytes(size: float) -> str:
+    unit = min(max(int(size).bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**unit:.1f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"

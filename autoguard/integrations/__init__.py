@@ -1,0 +1,1 @@
+"""Thin layers that translate a framework's hooks for the engine. They hold no policy."""

@@ -1,0 +1,92 @@
+"""Norms of gradients of any kind: missing, sparse, complex, empty, half, sharded."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from autoguard import upstream
+from autoguard.measure.shards import is_dtensor, local, shard_count
+
+# Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
+CPU_CHUNK = 2**21
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def values_of(tensor: Tensor) -> Tensor:
+    """The dense values on this rank. An uncoalesced sparse tensor would give a wrong norm."""
+    tensor = local(tensor)
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Scalars whose squares sum to the squared norm of what this rank holds. No host read."""
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        if type(tensor) is not Tensor or tensor.is_sparse or tensor.requires_grad:
+            tensor = values_of(tensor)
+        if tensor.numel() > CPU_CHUNK and tensor.is_cpu and tensor.is_contiguous():
+            kinds[tensor.device, tensor.dtype] += tensor.view(-1).split(CPU_CHUNK)
+        else:
+            kinds[tensor.device, tensor.dtype].append(tensor)
+    found: list[Tensor] = []
+    for (_, dtype), group in kinds.items():
+        # The norm of finite halves can pass the largest half.
+        found += upstream.foreach_norm(group, 2, dtype=torch.float32 if dtype in HALVES else None)
+    return found
+
+
+def stack(scalars: Sequence[Tensor]) -> Tensor:
+    """Scalars from any devices as one vector, on an accelerator where one holds any of them."""
+    device = next((s.device for s in scalars if not s.is_cpu), None)
+    if device is not None:
+        scalars = [s if s.device == device else s.to(device, non_blocking=True) for s in scalars]
+    return torch.stack(list(scalars))
+
+
+def total(scalars: Sequence[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(stack(scalars)) if scalars else torch.zeros(())
+
+
+def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int]) -> Tensor | None:
+    """This rank's share of the gradient norm: the shares' squares sum to the whole, over ranks.
+
+    None when no parameter has a gradient.
+    """
+    if ranks == 1:
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        return total(norms(grads)) if grads else None
+    by_shards = defaultdict(list)
+    for param in params:
+        if (grad := param.grad) is None:
+            continue
+        if is_dtensor(grad):
+            by_shards[shard_count(grad)].append(grad)
+        else:
+            flat = upstream.is_flat_shard(param)
+            by_shards[flat_shards.get(id(param), ranks) if flat else 1].append(grad)
+    shares = [total(norms(grads)) * (count / ranks) ** 0.5 for count, grads in by_shards.items()]
+    return total(shares) if shares else None
+
+
+def multiply(params: Iterable[Tensor], factor: float | Tensor) -> None:
+    for param in params:
+        if (grad := param.grad) is not None:
+            values = grad.detach() if grad.is_sparse else local(grad)
+            values.mul_(factor.to(values.device) if isinstance(factor, Tensor) else factor)
+
+
+def discard(params: Iterable[Tensor]) -> None:
+    """Zeroes in place, so that code which reads `.grad` after the step still finds a tensor."""
+    for param in params:
+        if (grad := param.grad) is not None:
+            if grad.is_sparse:
+                param.grad = None
+            else:
+                local(grad).zero_()

@@ -1,0 +1,168 @@
+"""Collects a step's scalars on the device, then reads them with one collective and one read."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autoguard import upstream
+from autoguard.measure import gradients
+from autoguard.measure.ranks import Ranks
+from autoguard.measure.shards import is_dtensor, local
+
+Scalar = Tensor | float
+
+
+@dataclass(slots=True)
+class Reading:
+    """One step's measurements, the same on every rank except for the `own_` ones."""
+
+    loss: float | None
+    grad_norm: float | None
+    update_size: float | None
+    scale: float | None
+    rates: list[float]
+    state_suspect: bool
+    snapshot_lost: bool
+    screened_update: bool
+    own_loss: float | None
+    own_norm: float | None
+
+
+@dataclass
+class Meter:
+    """What is known of the coming step."""
+
+    ranks: Ranks = field(default_factory=Ranks)
+    flat_shards: dict[int, int] = field(default_factory=dict)
+    losses: list[Scalar] = field(default_factory=list)
+    # A norm from before the user's clipping, and whether nothing but that clipping followed.
+    early_norms: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
+    update_sizes: dict[int, Tensor | None] = field(default_factory=dict)
+    # Non-finite when the stored state needs a closer look.
+    state_screen: Scalar = 0.0
+    screened_update: bool = False  # the screen ran straight after an update
+    snapshot_lost: bool = False
+
+    def observe(self, loss: Any) -> None:
+        self.losses.append(_as_scalar(loss))
+
+    def forget(self, channel: int) -> None:
+        self.losses.clear()
+        self.early_norms.pop(channel, None)
+
+    def own_norm(self, params: Sequence[Tensor]) -> Tensor | None:
+        return gradients.own_norm(params, self.ranks.size, self.flat_shards)
+
+    def whole_norm(self, params: Sequence[Tensor]) -> Tensor:
+        """The norm of the gradients as they are now. Collective."""
+        own = self.own_norm(params)
+        if own is None:
+            own = torch.zeros(())
+        return own if self.ranks.size == 1 else self.ranks.sum(own.double().square()).sqrt()
+
+    def note_early(self, channel: int, norm: Tensor, final: bool) -> None:
+        earlier, was_final = self.early_norms.get(channel, (None, False))
+        if earlier is not None and not was_final:
+            norm = torch.maximum(earlier, norm.to(earlier.device))
+        self.early_norms[channel] = norm, final
+
+    def clip(self, channel: int, params: Sequence[Tensor], max_norm: float) -> Tensor:
+        """The user's clipping. Where torch's own function works it runs, for the same bits."""
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        flat = any(map(upstream.is_flat_shard, params))
+        if not flat and all(type(grad) is Tensor and not grad.is_sparse for grad in grads):
+            norm = torch.nn.utils.clip_grad_norm_(params, max_norm)
+            if grads:
+                self.note_early(channel, norm.float() / self.ranks.size**0.5, final=True)
+            return norm
+        own = self.own_norm(params)
+        if own is not None:
+            self.note_early(channel, own, final=True)
+        if (
+            not flat
+            and len({getattr(grad, "device_mesh", None) for grad in grads}) == 1
+            and is_dtensor(grads[0])
+        ):
+            return torch.nn.utils.clip_grad_norm_(params, max_norm)
+        norm = self.whole_norm(params).float()
+        gradients.multiply(params, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def read(
+        self,
+        channel: int,
+        params: Sequence[Tensor],
+        rates: Sequence[Scalar],
+        scale: Tensor | None,
+        scaled: bool,
+    ) -> Reading:
+        """Collective. `scaled` says that the gradients still carry the loss scale."""
+        norm, final = self.early_norms.pop(channel, (None, False))
+        if not final and (now := self.own_norm(params)) is not None:
+            now = now / scale.to(now.device).reshape(()) if scaled and scale is not None else now
+            norm = now if norm is None else torch.maximum(norm, now)
+        loss = _mean(self.losses) if self.losses else None
+        size = self.update_sizes.pop(channel, None)
+        known = [loss, norm, size, None if scale is None else scale.reshape(())]
+        flags = [self.state_screen, float(self.snapshot_lost)]
+        self.losses.clear()
+        screened = self.screened_update
+        self.state_screen, self.snapshot_lost, self.screened_update = 0.0, False, False
+        if self.ranks.size == 1:
+            values = _read([*known, *flags, *rates])
+            own = values[:2]
+        else:
+            values, own = self._reduce(known, flags, rates)
+        suspect, lost = not math.isfinite(values[4]), values[5] > 0
+        return Reading(*values[:4], values[6:], suspect, lost, screened, *own)  # type: ignore[call-arg]
+
+    def _reduce(
+        self, known: list[Any], flags: list[Scalar], rates: Sequence[Scalar]
+    ) -> tuple[list[Any], list[Any]]:
+        present = [float(value is not None) for value in known]
+        parts = [0.0 if value is None else value for value in (*known, *flags, *present, *rates)]
+        own = gradients.stack([torch.as_tensor(part, dtype=torch.float64) for part in parts])
+        shared = own[:10].clone()
+        shared[1].square_()
+        shared = self.ranks.sum(shared)
+        numbers = torch.cat([shared, own.to(shared.device)]).tolist()
+        sums, counts, mine = numbers[:4], numbers[6:10], numbers[10:]
+        means = [value / n if n else None for value, n in zip(sums, counts, strict=True)]
+        means[1] = math.sqrt(sums[1]) if counts[1] else None
+        own_values = [None if known[i] is None else mine[i] for i in (0, 1)]
+        return [*means, *numbers[4:6], *mine[10:]], own_values
+
+
+def _as_scalar(loss: Any) -> Scalar:
+    if isinstance(loss, Tensor):
+        if loss.numel() != 1:
+            raise ValueError(
+                f"the loss must be a scalar, but has shape {tuple(loss.shape)}: "
+                "reduce it first, for example with loss.mean()"
+            )
+        loss = local(loss) if is_dtensor(loss) else loss.detach()
+        return loss.reshape(()) if loss.ndim else loss
+    if isinstance(loss, numbers.Real):
+        return float(loss)
+    raise TypeError(
+        f"the loss must be a scalar tensor or a number, not {type(loss).__name__}: "
+        "pass the value that you call backward() on"
+    )
+
+
+def _mean(losses: list[Scalar]) -> Scalar:
+    if len(losses) == 1:
+        return losses[0]
+    return gradients.stack([torch.as_tensor(loss) for loss in losses]).float().mean()
+
+
+def _read(values: list[Any]) -> list[Any]:
+    """The same list with its tensors as floats. This is the step's one host read."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    floats = iter(gradients.stack(tensors).tolist() if tensors else ())
+    return [next(floats) if isinstance(value, Tensor) else value for value in values]

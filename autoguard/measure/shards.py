@@ -1,0 +1,58 @@
+"""One view of plain, DTensor and FSDP1 tensors: the part that this rank holds."""
+
+import math
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoguard import upstream
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A class for `isinstance`, without the cost of an import that the user never made."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values. Writing to them is hidden from autograd, so a restore between one
+    network's forward and backward passes (as in a GAN) raises no version error."""
+    if type(tensor) is not Tensor and is_dtensor(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()  # type: ignore[attr-defined]
+    return tensor.data
+
+
+def shard_count(tensor: Any) -> int:
+    """Into how many distinct parts a DTensor is cut."""
+    mesh = tensor.device_mesh
+    cuts = enumerate(tensor.placements)
+    return math.prod(mesh.size(dim) for dim, placement in cuts if not placement.is_replicate())
+
+
+def is_sharded(params: Iterable[Tensor]) -> bool:
+    return any(is_dtensor(param) or upstream.is_flat_shard(param) for param in params)
+
+
+def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
+    """The shard count of each FSDP1 parameter, by its id."""
+    fsdp = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    counts = {}
+    for unit in (m for model in models for m in model.modules() if isinstance(m, fsdp)):
+        whole = unit.sharding_strategy.name == "NO_SHARD"
+        count = 1 if whole else unit.process_group.size()
+        counts.update({id(param): count for param in unit.parameters()})
+    return counts
+
+
+def reshard(models: Iterable[nn.Module]) -> None:
+    """FSDP2 keeps gathered weights after a lone forward pass, and would use them though stale."""
+    fsdp = loaded_class("torch.distributed.fsdp", "FSDPModule")
+    for unit in (m for model in models for m in model.modules() if isinstance(m, fsdp)):
+        unit.reshard()

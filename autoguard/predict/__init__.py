@@ -1,0 +1,1 @@
+"""From floats to findings and a risk. No torch."""

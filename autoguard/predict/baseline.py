@@ -1,0 +1,140 @@
+"""What is normal for one optimizer's loss and gradient norm, in bounded memory."""
+
+from dataclasses import dataclass, field, replace
+
+from autoguard.predict import stats
+
+WINDOW = 24  # steps in "recent": its median is good to a quarter of the noise
+HISTORY = 2 * WINDOW
+FIRST_STEPS = 5  # their median loss stands for the untrained model
+STRIDE = 8  # steps between summaries, once the window is full
+PEAK_DECAY = 0.99  # a step: a peak is half forgotten in 70 steps
+HIGH_QUANTILE = 0.85
+# Steps over which the best is forgotten, so that one lucky stretch is no standard for ever. An old
+# run forgets more slowly, as its failures are slower too.
+MIN_MEMORY = 1000
+
+
+@dataclass(slots=True)
+class Summary:
+    """A stretch of steps."""
+
+    loss: float = 0.0
+    noise: float = 0.0
+    norm: float = 0.0
+    high_norm: float = 0.0
+    rate: float = 0.0
+
+
+@dataclass(slots=True)
+class Baseline:
+    """Only finite values of accepted steps may be added.
+
+    Attributes:
+        count: Steps added.
+        losses: The last of them.
+        norms: The same.
+        recent: The summary of the last window.
+        best: The summary from when the loss was lowest.
+        best_at_top_rate: The same, among the times when the rate was near its highest.
+        top_rate: The highest rate so far.
+        start_loss: The loss of the untrained model.
+        signed: The loss has been negative, so its size says nothing of its quality.
+        peak_loss: The largest recent loss; it fades.
+        peak_norm: The largest recent norm; it fades.
+        top_norm: The largest norm that the run has ever taken in its stride.
+    """
+
+    count: int = 0
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    recent: Summary = field(default_factory=Summary)
+    best: Summary = field(default_factory=Summary)
+    best_at_top_rate: Summary = field(default_factory=Summary)
+    top_rate: float = 0.0
+    start_loss: float = 0.0
+    signed: bool = False
+    peak_loss: float = 0.0
+    peak_norm: float = 0.0
+    top_norm: float = 0.0
+
+    @property
+    def gain(self) -> float:
+        """How far training has brought the loss down."""
+        return max(self.start_loss - self.best.loss, 0.0)
+
+    @property
+    def span(self) -> float:
+        """The size of this run's losses. A loss near zero has its noise for a size."""
+        best = self.best
+        return max(abs(self.start_loss), abs(best.loss), self.gain, 3 * best.noise)
+
+    def add(self, loss: float | None, norm: float | None, rate: float) -> bool:
+        """Returns whether the summaries were renewed."""
+        self.count += 1
+        if loss is not None:
+            self.losses.append(loss)
+            self.peak_loss = max(abs(loss), self.peak_loss * PEAK_DECAY)
+        if norm:  # a zero norm says nothing of the scale
+            self.norms.append(norm)
+            self.peak_norm = max(norm, self.peak_norm * PEAK_DECAY)
+            self.top_norm = max(norm, self.top_norm)
+        if self.count > WINDOW and self.count % STRIDE:
+            return False
+        del self.losses[:-HISTORY], self.norms[:-HISTORY]
+        self._summarise(rate)
+        self._follow_best()
+        return True
+
+    def forget_norms(self) -> None:
+        self.norms.clear()
+        self.peak_norm = self.top_norm = 0.0
+        for summary in (self.recent, self.best, self.best_at_top_rate):
+            summary.norm = summary.high_norm = 0.0
+
+    def _summarise(self, rate: float) -> None:
+        recent = self.recent = Summary(rate=rate)
+        if losses := self.losses[-WINDOW:]:
+            recent.loss, recent.noise = stats.median(losses), stats.noise(losses)
+            self.signed = self.signed or min(losses) < 0
+        if norms := self.norms[-WINDOW:]:
+            recent.norm, recent.high_norm = (
+                stats.median(norms),
+                stats.quantile(norms, HIGH_QUANTILE),
+            )
+
+    def _follow_best(self) -> None:
+        recent, best = self.recent, self.best
+        if self.count <= FIRST_STEPS:
+            self.start_loss = self.start_loss if self.count % 2 == 0 else recent.loss
+            self.best = replace(recent, loss=min(recent.loss, self.start_loss))
+        elif not self.losses:  # with no loss to go by, the norm is judged against its own past
+            self._fade(WINDOW / MIN_MEMORY)
+        elif recent.loss <= best.loss:
+            self.best = replace(recent)
+        elif (
+            2 * best.rate < recent.rate <= self.top_rate and self.best_at_top_rate.loss > best.loss
+        ):
+            # A warm restart brings back the loss and the norm that went with that rate.
+            self.best = replace(self.best_at_top_rate)
+        else:
+            self._fade(STRIDE / max(MIN_MEMORY, self.count / 2))
+            if self.count <= WINDOW:  # until now the estimates came from a handful of steps
+                best.noise = recent.noise
+        if len(self.norms) <= FIRST_STEPS or not self.best.norm:
+            self.best.norm, self.best.high_norm = recent.norm, recent.high_norm
+        self.top_rate = max(self.top_rate, recent.rate)
+        if recent.rate >= self.top_rate / 2:
+            self.best_at_top_rate = replace(self.best)
+
+    def _fade(self, share: float) -> None:
+        recent, best = self.recent, self.best
+        best.loss += share * min(recent.loss - best.loss, self.span)
+        best.noise = _towards(best.noise, recent.noise, share)
+        best.norm = _towards(best.norm, recent.norm, share)
+        best.high_norm = _towards(best.high_norm, recent.high_norm, share)
+
+
+def _towards(old: float, new: float, share: float) -> float:
+    """By ratio, so that a huge value pulls no harder than its logarithm."""
+    return old * (new / old) ** share if old > 0 and new > 0 else max(old, new)

@@ -1,0 +1,38 @@
+"""What the float side of the guard knows of one step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Observation:
+    """Reduced over ranks, so every rank decides alike.
+
+    Attributes:
+        step: Attempts before this one.
+        loss: None when it is not given.
+        grad_norm: Unscaled and before clipping. None only in the replay of a log without it.
+        rates: The scheduled learning rate of each parameter group.
+        channel: Which of the guard's optimizers is stepping.
+        overflow: The gradient is non-finite in a way that a lower loss scale may cure.
+        update_size: |change| / |weights| of this optimizer's last update, if it was sampled.
+        regrouped: Parameters were added or unfrozen, so the norm may settle at a new level.
+        origin: The cause that an inspection found for a non-finite value.
+        corrupt: The weights or the optimizer state hold a non-finite value.
+    """
+
+    step: int
+    loss: float | None
+    grad_norm: float | None
+    rates: Sequence[float] = ()
+    channel: int = 0
+    overflow: bool = False
+    update_size: float | None = None
+    regrouped: bool = False
+    origin: str | None = None
+    corrupt: bool = False
+
+    @property
+    def is_finite(self) -> bool:
+        return all(value is None or math.isfinite(value) for value in (self.loss, self.grad_norm))

@@ -1,0 +1,247 @@
+"""Judges each step of one optimizer against its baseline: a finding, and a risk."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+
+from autoguard.predict import stats
+from autoguard.predict.baseline import FIRST_STEPS, WINDOW, Baseline
+from autoguard.predict.heat import HOT, SAFE, Heat
+from autoguard.predict.observation import Observation
+
+# The early signals. The benchmark takes each one out in turn, to show that it earns its place.
+SIGNALS = frozenset({"norm_trend", "loss_variance", "update_size"})
+
+# A loss this many spans above the best is far worse than an untrained model's: no hard batch is.
+WILD_SPANS = 10.0
+FAR_SPANS = 2.0
+# A high loss has given back this share of the gain, and lies this far outside the noise.
+HIGH_GAIN_SHARE, HIGH_SIGMAS, HIGH_OWN_SHARE = 0.25, 5.0, 0.15
+# A drift has given back this share. Smaller ones are not worth a rollback.
+DRIFT_GAIN_SHARE = 0.015
+NORM_RISE = 3.0  # times the norm at the best loss: healthy norms wander by two
+RATE_RISE = 1.25  # times the rate at the best loss
+SPIKE = 8.0  # times the largest recent norm
+HARD_BATCH_SPIKE = 3.0  # times the largest norm ever, when a high loss explains the gradient
+FIRST_SPIKE = 300.0  # zero-initialised layers make the first norms tiny
+RUNAWAY_NORM = 30.0  # with no loss to go by
+WILD_STREAK, HIGH_STREAK = 3, 5  # steps
+# A loss below this share of its span has too little left to lose for its swings to matter.
+STAKE = 0.1
+ROUTINE_OVERFLOWS = 0.1  # share of steps; a scaler in balance overflows once in 2,000
+OVERFLOW_MEMORY = 0.02
+
+
+class Finding(Enum):
+    NORMAL = "normal"
+    OVERFLOW = "overflow"
+    EMPTY = "no_targets"
+    NON_FINITE = "non_finite"
+    WILD = "outlier_batch"
+    SPIKE = "gradient_spike"
+    CORRUPT = "non_finite_state"
+    JUMP = "loss_jump"
+    DRIFT = "loss_drift"
+    OVERHEATED = "oversized_updates"
+    RUNAWAY = "runaway_norm"
+
+
+@dataclass(slots=True)
+class Predictor:
+    """`assess` each step, then `accept` it unless it is rejected.
+
+    Attributes:
+        caution: Multiplies the thresholds: the inverse of the sensitivity.
+        adversarial: The loss is one side of a game, and may rise in a healthy run.
+        streak: The losses of the current run of suspect steps; non-finite ones as None.
+        streak_norm: The largest norm among them.
+        spikes: Spikes in a row.
+        overflows: The recent share of steps that overflowed.
+        last_good: The last step at which the loss was known to be near its best.
+        risk: From 0 to 1.
+        signals: What the risk is made of; each is zero when calm, and about one when alarming.
+    """
+
+    caution: float = 1.0
+    adversarial: bool = False
+    baseline: Baseline = field(default_factory=Baseline)
+    heat: Heat = field(default_factory=Heat)
+    streak: list[float | None] = field(default_factory=list)
+    streak_norm: float = 0.0
+    spikes: int = 0
+    overflows: float = 0.0
+    last_good: int = 0
+    risk: float = 0.0
+    signals: dict[str, float] = field(default_factory=dict)
+
+    def assess(self, seen: Observation, rate: float) -> Finding:
+        """The per-step screens. `rate` is the effective learning rate."""
+        loss, norm, base = seen.loss, seen.grad_norm, self.baseline
+        if seen.regrouped:
+            base.forget_norms()
+        if seen.update_size is not None and "update_size" in SIGNALS:
+            self.heat.add(seen.step, seen.update_size, rate)
+        if seen.corrupt:
+            return Finding.CORRUPT
+        if base.count > FIRST_STEPS:  # a scaler begins by overflowing until it finds its level
+            self.overflows += OVERFLOW_MEMORY * (seen.overflow - self.overflows)
+        if loss is not None and not math.isfinite(loss):
+            return Finding.EMPTY if norm == 0 else self._suspect(Finding.NON_FINITE, None, None)
+        if norm is not None and not math.isfinite(norm) and not seen.overflow:
+            return self._suspect(Finding.NON_FINITE, None, None)
+        norm = None if seen.overflow else norm
+        if loss is not None and base.losses and loss > self.high_line:
+            if loss > self.line(WILD_SPANS) and self._norm_rose(norm):
+                return self._suspect(Finding.WILD, loss, norm)
+            self._suspect(Finding.NORMAL, loss, norm)
+            if self._has_jumped(rate):
+                return Finding.JUMP
+        elif self.streak:
+            self.streak, self.streak_norm = [], 0.0
+        if seen.overflow:
+            return Finding.OVERFLOW
+        spiked = norm is not None and self._is_spike(loss, norm)
+        self.spikes = self.spikes + 1 if spiked else 0
+        return Finding.SPIKE if spiked else Finding.NORMAL
+
+    def accept(self, seen: Observation, rate: float) -> Finding:
+        """Learns from a step that is not rejected, and runs the slow tests when they are due."""
+        base, norm = self.baseline, seen.grad_norm
+        if self.spikes:  # a lone spike teaches nothing; a lasting one is let in by degrees
+            norm = 2 * base.peak_norm if self.spikes > 1 else None
+        best_before = base.best.loss
+        if not base.add(seen.loss, norm, rate):
+            return Finding.NORMAL
+        if base.best.loss < best_before:
+            self.heat.note_progress()
+        if self.rise <= base.best.noise / 2 and not self.streak:
+            self.last_good = seen.step - min(base.count, WINDOW // 2) + 1
+        if base.count < WINDOW // 2:
+            return Finding.NORMAL
+        self._update_risk()
+        return self._slow_finding(rate)
+
+    @property
+    def rise(self) -> float:
+        return self.baseline.recent.loss - self.baseline.best.loss
+
+    @property
+    def high_line(self) -> float:
+        base, best = self.baseline, self.baseline.best
+        margins = (HIGH_GAIN_SHARE * base.gain, HIGH_OWN_SHARE * abs(best.loss))
+        return best.loss + self.caution * max(HIGH_SIGMAS * best.noise, *margins)
+
+    def line(self, spans: float) -> float:
+        return self.baseline.best.loss + self.caution * spans * self.baseline.span
+
+    @property
+    def norm_growth(self) -> float:
+        base = self.baseline
+        return base.recent.norm / base.best.norm if base.best.norm else 1.0
+
+    @property
+    def is_worsening(self) -> bool:
+        """Tells a trend, which a lower rate may stop, from a shift to a new level."""
+        base = self.baseline
+        series = base.norms or base.losses
+        newer, older = series[-WINDOW // 2 :], series[-WINDOW : -WINDOW // 2]
+        if not older or self._improvement() > 0:
+            return False
+        return stats.median(newer) > stats.quantile(older, 0.75)
+
+    def _suspect(self, finding: Finding, loss: float | None, norm: float | None) -> Finding:
+        self.streak = [*self.streak[1 - WINDOW :], loss]
+        self.streak_norm = max(self.streak_norm, norm or 0.0)
+        return finding
+
+    def _norm_rose(self, norm: float | None) -> bool:
+        """True where there is no norm to say otherwise."""
+        return not norm or norm > NORM_RISE * self.baseline.best.norm
+
+    def _is_spike(self, loss: float | None, norm: float) -> bool:
+        base = self.baseline
+        factor = SPIKE if len(base.norms) > FIRST_STEPS else FIRST_SPIKE
+        if not 0 < self.caution * factor * base.peak_norm < norm:
+            return False
+        ordinary_loss = loss is not None and abs(loss) <= 2 * base.peak_loss
+        return ordinary_loss or norm > self.caution * HARD_BATCH_SPIKE * base.top_norm
+
+    def _has_jumped(self, rate: float) -> bool:
+        """A run of high losses, and a second witness: a loss may rise for reasons of its own."""
+        base, losses = self.baseline, [loss for loss in self.streak if loss is not None]
+        if len(losses) < WILD_STREAK:
+            return False
+        witnessed = self._norm_rose(self.streak_norm)
+        far = self.line(WILD_SPANS if self.adversarial else FAR_SPANS)
+        if witnessed and min(losses[-WILD_STREAK:]) > far:
+            return True
+        if len(losses) < HIGH_STREAK or self.adversarial or base.count < WINDOW // 2:
+            return False
+        if not base.norms:
+            return self._is_minimised
+        return witnessed or self._rate_is_new(rate) or self.heat.size > 2 * HOT
+
+    @property
+    def _is_minimised(self) -> bool:
+        """Whether this loss has shown that it falls when training goes well."""
+        base = self.baseline
+        return not (self.adversarial or base.signed) and base.gain > HIGH_SIGMAS * base.best.noise
+
+    def _rate_is_new(self, rate: float) -> bool:
+        base = self.baseline
+        return rate >= base.top_rate and rate > RATE_RISE * base.best.rate
+
+    def _improvement(self) -> float:
+        """How far the loss has fallen within the window, beyond what noise explains."""
+        losses = self.baseline.losses[-2 * WINDOW :]
+        half = len(losses) // 2
+        if not half:
+            return 0.0
+        fall = stats.median(losses[:half]) - stats.median(losses[half:])
+        return fall - self.baseline.best.noise / 2
+
+    def _update_risk(self) -> None:
+        base, recent, best = self.baseline, self.baseline.recent, self.baseline.best
+        chance = stats.spread_margin(WINDOW)
+        signals = {"overflows": max(self.overflows / ROUTINE_OVERFLOWS - 1, 0.0) / 2}
+        if "norm_trend" in SIGNALS:
+            # The upper quantile moves first when norms turn erratic.
+            erratic = stats.decades(recent.high_norm, chance * best.high_norm)
+            signals["norm_trend"] = max(erratic, stats.decades(recent.norm, 1.5 * best.norm))
+        if "loss_variance" in SIGNALS:
+            signals["loss_variance"] = stats.decades(recent.noise, chance * best.noise)
+        if base.count > WINDOW:
+            signals["update_size"] = min(stats.decades(self.heat.size, SAFE), 0.6)
+        if best.noise and not self.adversarial:
+            signals["loss_rise"] = min(stats.decades(self.rise, best.noise / 2), 0.6)
+        stake = 1.0
+        if base.losses and base.span and not base.signed:
+            stake = min(recent.loss / (STAKE * base.span), 1.0)
+        self.signals = signals
+        self.risk = 1 - math.exp(-stake * sum(signals.values()) / self.caution)
+
+    def _slow_finding(self, rate: float) -> Finding:
+        base, best = self.baseline, self.baseline.best
+        growth = self.norm_growth if "norm_trend" in SIGNALS else 1.0
+        if not base.losses:
+            return Finding.RUNAWAY if growth > self.caution * RUNAWAY_NORM else Finding.NORMAL
+        if self.adversarial or base.count < WINDOW:
+            return Finding.NORMAL
+        if self.heat.size > self.caution * HOT and self._is_stalled_by(rate):
+            return Finding.OVERHEATED
+        margin = max(stats.level_margin(WINDOW) * best.noise, DRIFT_GAIN_SHARE * base.gain)
+        if self.rise <= self.caution * margin or self._improvement() > 0:
+            return Finding.NORMAL
+        at_stake = base.signed or base.recent.loss > STAKE * base.span
+        if at_stake and growth > self.caution * NORM_RISE:
+            return Finding.DRIFT
+        # A collapse is silent: the loss gives back much of its gain, and the norm falls.
+        collapsing = self.heat.since is not None or self._rate_is_new(rate) or growth < 1 / 2
+        large = self.rise > self.caution * HIGH_GAIN_SHARE / 2 * base.gain
+        return Finding.DRIFT if collapsing and large and self._is_minimised else Finding.NORMAL
+
+    def _is_stalled_by(self, rate: float) -> bool:
+        """The rate still climbs, and the loss, with much still to gain, no longer falls."""
+        base = self.baseline
+        climbing = rate >= base.top_rate and rate > 2 * self.heat.safe_rate
+        return climbing and self.rise > 0 and self._improvement() < 0 and self._rate_is_new(rate)

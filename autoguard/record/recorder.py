@@ -1,0 +1,151 @@
+"""Sends each decision and each step's metrics wherever they are wanted."""
+
+import logging
+import os
+import time
+import uuid
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from autoguard.record.text import printable
+from autoguard.record.thinning import MetricsThinner, Row
+from autoguard.record.types import Decision
+from autoguard.record.writer import LogWriter
+
+if TYPE_CHECKING:
+    from autoguard.config import GuardConfig
+    from autoguard.measure.ranks import Ranks
+
+logger = logging.getLogger("autoguard")
+
+KEPT_DECISIONS = 10_000
+# These can come at every step, so `logging` gets only the first few and every doubling after.
+FREQUENT = frozenset({"clip", "skip", "warn"})
+SHOWN_IN_FULL = 3
+QUIET = frozenset({"hold", "relax"})
+COLUMNS = ("step", "loss", "grad_norm", "risk", "lr", "clip_norm")
+
+
+@dataclass
+class Tally:
+    """The run so far. It goes into checkpoints."""
+
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    segment: int = 0
+    applied: int = 0
+    skipped: int = 0
+    discarded: int = 0
+    actions: dict[str, int] = field(default_factory=dict)
+
+
+class Recorder:
+    def __init__(
+        self,
+        log_path: str | os.PathLike[str] | None,
+        on_decision: Callable[[Decision], Any] | None,
+    ) -> None:
+        if on_decision is not None and not callable(on_decision):
+            raise TypeError(f"on_decision must be a function of one Decision; got {on_decision!r}")
+        self.tally = Tally()
+        self.decisions: deque[Decision] = deque(maxlen=KEPT_DECISIONS)
+        self.writer = None if log_path is None else LogWriter(log_path)
+        self.thinner = MetricsThinner(self._write_metrics)
+        self.leads = True  # of several ranks, only the first writes and speaks
+        self.latest: Row | None = None
+        self.on_decision = on_decision
+        self._shown: Counter[tuple[str, str]] = Counter()
+        self._open = False
+        self._started_before = False
+
+    def start(self, step: int, ranks: "Ranks", config: "GuardConfig") -> None:
+        """Collective. Opens a segment, unless one is open."""
+        if self._open:
+            return
+        if self._started_before:
+            logged = self.writer.next_segment(self.tally.run_id) if self.writer else 0
+            self.tally.segment = max(self.tally.segment + 1, logged)
+        tally = self.tally
+        tally.run_id, tally.segment = ranks.gather((tally.run_id, tally.segment))[0]
+        self._open = self._started_before = True
+        fields = {"mode": config.mode, "config": config.model_dump(), "ranks": ranks.size}
+        self._write("start", {"time": time.time(), "step": step, **fields})
+
+    def resume(self, tally: Tally) -> None:
+        same_run = tally.run_id == self.tally.run_id
+        self.tally = replace(tally, segment=max(tally.segment, self.tally.segment * same_run))
+        self._started_before = True
+
+    def decide(self, decision: Decision) -> None:
+        tally = self.tally
+        decision = replace(decision, run_id=tally.run_id, segment=tally.segment, time=time.time())
+        self.decisions.append(decision)
+        tally.actions[decision.action] = tally.actions.get(decision.action, 0) + 1
+        if decision.applied:
+            cost = decision.evidence
+            tally.discarded += cost.get("discarded_steps", 0) - cost.get("restored_steps", 0)
+        self.thinner.incident()
+        self._write("decision", asdict(decision))
+        self._show(decision)
+        if self.on_decision is not None:
+            try:
+                self.on_decision(decision)
+            except Exception:
+                # A failed alert must not end the run, nor leave one rank behind the others.
+                logger.exception("autoguard: on_decision raised; training goes on")
+
+    def measure(self, row: Row) -> None:
+        self.latest = row
+        if self.writer is not None:
+            self.thinner.add(row)
+
+    def say(self, message: str) -> None:
+        if self.leads:
+            logger.info("autoguard: %s", printable(message))
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """For what concerns this rank alone, and so is no decision."""
+        self._shown[topic, message] += 1
+        if self._shown[topic, message] == 1:
+            logger.warning("autoguard: %s: %s", topic, message)
+
+    def finish(self, step: int, outcome: str) -> None:
+        if not self._open:
+            return
+        self._open = False
+        self.thinner.flush()
+        tally = self.tally
+        counts = {"applied": tally.applied, "skipped": tally.skipped, "discarded": tally.discarded}
+        actions = ", ".join(f"{count} {action}" for action, count in tally.actions.items())
+        message = (
+            f"{outcome} after {step} steps: {tally.applied} applied, {tally.skipped} skipped, "
+            f"{tally.discarded} discarded by rollbacks; decisions: {actions or 'none'}"
+        )
+        fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step}
+        self._write("summary", {**fields, **counts, "actions": tally.actions, "message": message})
+        if self.leads:
+            level = logging.WARNING if tally.actions else logging.INFO
+            logger.log(level, "autoguard: %s", message)
+        if self.writer is not None:
+            self.writer.close()
+
+    def _show(self, decision: Decision) -> None:
+        self._shown[decision.action, decision.reason] += 1
+        count, tail = self._shown[decision.action, decision.reason], ""
+        if decision.action in FREQUENT and count > SHOWN_IN_FULL:
+            if count & (count - 1):
+                return
+            tail = f" ({count} of these so far; not all are shown)"
+        if self.leads:
+            level = logging.INFO if decision.action in QUIET else logging.WARNING
+            text = printable(decision.message) + ("" if decision.applied else " (observed only)")
+            logger.log(level, "autoguard: step %d: %s%s", decision.step, text, tail)
+
+    def _write_metrics(self, row: Row) -> None:
+        self._write("metrics", dict(zip(COLUMNS, row, strict=True)))
+
+    def _write(self, kind: str, fields: dict[str, Any]) -> None:
+        if self.writer is not None and self.leads:
+            owner = {"run_id": self.tally.run_id, "segment": self.tally.segment}
+            self.writer.write(kind, {**owner, **fields})

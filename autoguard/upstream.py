@@ -1,0 +1,78 @@
+"""Every use of a private torch or Lightning name. `tests/test_upstream.py` watches each one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+foreach_norm: Any = torch._foreach_norm
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources, non_blocking)
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with each write in place."""
+    return tensor._version
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The live table, which follows a buffer that is assigned anew."""
+    return module._buffers
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether FSDP1 manages this parameter, which looks like any other."""
+    return hasattr(param, "_fsdp_flattened")
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Keeps a scheduler from warning about the call order after a skipped first step."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def unscales_itself(optimizer: Optimizer) -> bool:
+    """Whether a GradScaler leaves unscaling and skipping to this (fused) optimizer."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    """The scale, without the host read of `get_scale`. None before first use, or when off."""
+    return getattr(scaler, "_scale", None)
+
+
+def gradients_are_scaled(scaler: Any, optimizer: Optimizer) -> bool:
+    if loss_scale(scaler) is None:
+        return False
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is None or state["stage"].name == "READY"
+
+
+def inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_optimizer_in_backward(params: Sequence[Tensor]) -> bool:
+    return any(hasattr(param, "_in_backward_optimizers") for param in params)
+
+
+def has_gradient_hooks(params: Sequence[Tensor]) -> bool:
+    return any(param._post_accumulate_grad_hooks for param in params)
+
+
+def joins_uneven_inputs(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "_join_config", None), "enable", False))
+
+
+def averaged_model(callback: object) -> nn.Module | None:
+    """The weights that one of Lightning's EMA or SWA callbacks keeps."""
+    return getattr(callback, "_average_model", None)
+
+
+def logger_step(trainer: Any) -> int:
+    """The step axis of Lightning's loggers. `global_step` runs faster with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
