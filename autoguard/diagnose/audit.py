@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from autoguard.act.state import TrainingState, state_of
 from autoguard.diagnose.diagnosis import Fault
-from autoguard.diagnose.probe import dtype_name
+from autoguard.diagnose.ranges import dtype_name
 from autoguard.measure import gradients
 from autoguard.measure.gradients import values_of
 
@@ -88,7 +88,7 @@ class Audit:
     def _misshapen_state(self) -> Fault | None:
         for param, key, value in self._state.optimizer_tensors():
             if key in ("exp_avg", "momentum_buffer") and value.numel() != param.numel():
-                problem = f"has shape {tuple(value.shape)}, not {tuple(param.shape)},"
+                problem = f"had shape {tuple(value.shape)}, not {tuple(param.shape)}"
                 details = {"kind": f"optimizer state {key} of", "problem": problem}
                 return Fault("initial_state", self._state.names()[id(param)], details)
         return None

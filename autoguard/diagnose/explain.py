@@ -1,5 +1,6 @@
 """Puts a fault into words: what was seen, what is suspected, and what to do. No torch."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,15 @@ from autoguard.diagnose.diagnosis import Diagnosis, Fault
 
 PAGE = "docs/my-loss-is-nan.md"
 NO_RATE = "A lower learning rate will not help."
+SHIFT = "Use torch.softmax, log_softmax or logsumexp, or subtract the maximum before exp()."
+FROM_LOGITS = (
+    "Work in fp32 and from logits (binary_cross_entropy_with_logits, cross_entropy, log_softmax)."
+)
+TO_WATCH = {
+    "no_model": "Pass the model to GuardedOptimizer, so that its modules can be watched.",
+    "stopped_at_once": "Run again with mode='protect', which watches the steps after a bad one.",
+    "no_hooks": "Run again without torch.compile or TorchScript, which hide the modules.",
+}
 # The largest argument whose exp() is finite.
 EXP_LIMIT = {"float16": 11.09, "bfloat16": 88.7, "float32": 88.7, "float64": 709.8}
 
@@ -22,22 +32,27 @@ class Words(NamedTuple):
 def explain(fault: Fault, situation: str, tried: list[str]) -> Diagnosis:
     """`situation` is the policy's account of why it gave up."""
     words = WORDS[fault.cause](fault.module, fault.details)
-    rank = f" This was on rank {fault.details['rank']}." if "rank" in fault.details else ""
+    opening = f"{situation[0].upper()}{situation[1:]}."
+    rank = f"This was on rank {fault.details['rank']}." if "rank" in fault.details else ""
     return Diagnosis(
         cause=fault.cause,
-        seen=f"{situation[0].upper()}{situation[1:]}. {words.seen}{rank}".strip(),
+        seen=" ".join(filter(None, (opening, words.seen.strip(), rank))),
         suspected=words.suspected,
         tried=tried,
         advice=words.advice,
-        docs=f"{PAGE}#{fault.cause.replace('_', '-')}",
+        docs=section(fault.cause),
         module=fault.module,
         details=dict(fault.details),
     )
 
 
+def section(cause: str) -> str:
+    return f"{PAGE}#{cause.replace('_', '-')}"
+
+
 def _initial_state(name: str | None, d: Details) -> Words:
     return Words(
-        f"The {d['kind']} {name!r} {d.get('problem', 'holds non-finite values')} at start-up.",
+        f"At start-up, the {d['kind']} {name!r} {d.get('problem', 'held non-finite values')}.",
         "The initialisation, or the checkpoint that was loaded, is bad.",
         f"Check how {name!r} is initialised or loaded, or resume from an earlier checkpoint.",
     )
@@ -98,55 +113,62 @@ def _outlying_batches(_: str | None, d: Details) -> Words:
 
 
 def _forward(name: str | None, d: Details) -> Words:
-    if _exp_would_overflow(d):
-        return Words(
-            _born_in_forward(name, d),
-            f"An overflow, such as exp() of more than {EXP_LIMIT[d['dtype']]:g} in a softmax that "
-            "does not subtract the maximum.",
-            "Use torch.softmax, log_softmax or logsumexp, or subtract the maximum first.",
-        )
-    return Words(
-        _born_in_forward(name, d),
+    seen = _born_in_forward(name, d)
+    if _is_exp(d):
+        return Words(seen, _exp_overflow(d), SHIFT)
+    suspected, advice = _by_operation(d) or (
         "A division by zero, a log or root out of range, an overflow, a row that is wholly "
         "masked, or an unchecked lookup.",
-        f"Run the offending batch through that code and check each operation. {NO_RATE}",
+        "Run the offending batch through that code and check each operation.",
     )
+    return Words(seen, suspected, f"{advice} {NO_RATE}")
 
 
 def _fp16_overflow(name: str | None, d: Details) -> Words:
     suspected = "A value passed 65,504, the largest that fp16 holds."
-    advice = "Use bf16, or run that module in fp32. Loss scaling cannot help a forward overflow."
-    if _exp_would_overflow(d):
-        suspected += " exp() of more than 11 does, as in a softmax that skips the max shift."
-        advice += " For a softmax, use torch.softmax or subtract the maximum first."
+    advice = "Use bf16, or run that code in fp32. Loss scaling cannot help a forward overflow."
+    if _is_exp(d):
+        suspected, advice = f"{suspected} {_exp_overflow(d)}", f"{SHIFT} {advice}"
     return Words(_born_in_forward(name, d), suspected, advice)
 
 
 def _loss_function(name: str | None, d: Details) -> Words:
     seen = "The model's inputs, weights and outputs were finite, but the loss was not."
-    if "largest_output" in d:
-        seen += f" The outputs ({d['dtype']}) reached {d['largest_output']:.4g} in size."
+    if "operation" in d:
+        seen += f" The first non-finite value came from {_operation(d)}"
+    elif "largest_output" in d:
+        source = f"output of {d['after']!r}" if d["after"] else "outputs"
+        seen += f" The {source} ({d['dtype']}) reached {d['largest_output']:.4g} in size."
+    if d.get("masked"):
+        seen += " A mask had put -inf among the values."
     if d.get("scale_fell"):
         seen += " The loss scale was collapsing as a result, and has been restored."
-    return Words(
-        seen,
-        f"The loss function{f' (in {name!r})' if name else ''} is at fault: a log of zero, an "
-        "exp() that overflows, a division by zero, or non-finite targets. Note that 1 - 1e-8 "
-        "rounds to 1, even in fp32.",
-        "Compute the loss in fp32 and from logits (binary_cross_entropy_with_logits, "
-        f"cross_entropy, log_softmax), and check the targets. {NO_RATE}",
+    suspected, advice = _by_operation(d) or (
+        "Look for a log of zero, a division by zero, or non-finite targets. A clamp to 1 - 1e-8 "
+        "does not prevent log(0): it rounds to 1, even in fp32.",
+        f"{FROM_LOGITS} Check the targets too.",
     )
+    if _is_exp({"largest_input": d.get("largest_output"), **d}):
+        # Unless exp() was seen, it is only one more suspect: large logits saturate a sigmoid too.
+        rest = ("", "") if "operation" in d else (f"{suspected} Also, ", f"{advice} ")
+        suspected, advice = rest[0] + _exp_overflow(d), rest[1] + SHIFT
+    where = f" (in {name!r})" if name else ""
+    return Words(seen, f"The loss function{where} is at fault. {suspected}", f"{advice} {NO_RATE}")
 
 
 def _backward(_: str | None, d: Details) -> Words:
-    start = "The loss was finite" if d["loss_known"] else "The forward pass was finite"
+    start = "The loss was finite, so the bad value was born in backward."
+    if not d["loss_known"]:
+        start = (
+            "The model's outputs were finite, so the bad value was born in backward or in the "
+            "loss; step(loss=loss) would tell which."
+        )
     which = ", ".join(map(repr, d["parameters"]))
     more = d["count"] - len(d["parameters"])
     return Words(
-        f"{start}, so the bad value was born in backward. Non-finite gradients: {which}"
-        f"{f' and {more} more' if more else ''}.",
-        "An operation with no finite derivative there: sqrt, pow, norm or acos at the edge of its "
-        "range, or a NaN that is masked only after it was computed.",
+        f"{start} Non-finite gradients: {which}{f' and {more} more' if more else ''}.",
+        "An operation after those parameters has no finite derivative: sqrt, pow, norm or acos at "
+        "the edge of its range, or a NaN (a missing target, say) that is masked only after use.",
         "Add an epsilon inside such operations, and mask NaN before the loss. "
         f"torch.autograd.detect_anomaly() names the operation. {NO_RATE}",
     )
@@ -154,8 +176,9 @@ def _backward(_: str | None, d: Details) -> Words:
 
 def _no_targets(_: str | None, d: Details) -> Words:
     return Words(
-        "The loss is a mean over nothing.",
-        "There are no usable targets: every label is masked or ignored.",
+        "",
+        "There are no usable targets: every label is masked or ignored, so the loss is a mean "
+        "over nothing.",
         f"Check the labels against ignore_index, and that truncation leaves some. {NO_RATE}",
     )
 
@@ -169,8 +192,18 @@ def _learning_rate(_: str | None, d: Details) -> Words:
 
 
 def _unknown(_: str | None, d: Details) -> Words:
+    if "unwatched" in d:
+        return Words(
+            "The stored state was finite, and the forward pass that went wrong was not watched.",
+            "The cause is unknown: it may be in the input, a module or the loss function.",
+            TO_WATCH[d["unwatched"]],
+        )
+    seen = ""
+    if "grew" in d:
+        what = "loss" if d["grew"] == "loss" else "gradient norm"
+        seen = f"The {what} had kept growing, from {d['from']:.3g} to {d['to']:.3g}."
     return Words(
-        "",
+        seen,
         "The cause is unknown.",
         "Look for state that a rollback does not restore (a counter, a cache, the data pipeline), "
         "and pass what you find to register_state. `autoguard report` shows when it began.",
@@ -178,16 +211,65 @@ def _unknown(_: str | None, d: Details) -> Words:
 
 
 def _born_in_forward(name: str | None, d: Details) -> str:
-    where = f"module {name!r}" if name else "the model's own code"
-    after = f", after {d['after']!r}" if d.get("after") else ""
+    where = "code outside the model's modules"
+    if d["type"]:
+        where = f"the forward pass of {f'module {name!r}' if name else 'the model'} ({d['type']})"
+    text = f"The first non-finite value appeared in {where}"
+    text += f", after {d['after']!r}" if d["after"] else ""
+    if "operation" in d:
+        return f"{text}. It came from {_operation(d)}"
+    if d["largest_input"] is None:
+        return f"{text}, in {d['dtype']}."
+    return f"{text}, in {d['dtype']}. Its input reached {d['largest_input']:.5g} in size."
+
+
+def _operation(d: Details) -> str:
+    text = f"{d['operation']}() in {d['dtype']}"
+    if d["operation"].startswith(("log", "sqrt", "rsqrt")) and not d["masked"]:
+        return f"{text}, whose input fell to {d['smallest_input']:.5g}."
+    if d["largest_input"] is None:
+        return f"{text}."
+    return f"{text}, whose input reached {d['largest_input']:.5g}."
+
+
+def _by_operation(d: Details) -> tuple[str, str] | None:
+    """What is suspected and what to do, for the operations that most often go wrong."""
+    operation = d.get("operation", "")
+    if d.get("masked"):
+        return (
+            "The -inf of a mask became NaN or infinity: a row is wholly masked, a masked entry is "
+            "a target, or it is multiplied by zero.",
+            "Keep one entry of each row unmasked, or mask with torch.finfo(dtype).min.",
+        )
+    if operation.startswith("log"):
+        return (
+            "A log of zero, or of a negative number. A clamp to 1 - 1e-8 does not prevent it: "
+            "that rounds to 1, even in fp32.",
+            FROM_LOGITS,
+        )
+    if operation in ("div", "reciprocal", "rsqrt"):
+        return (
+            "A division by zero: an empty mask, a constant feature, or a sum that underflowed.",
+            "Clamp the divisor, or add an epsilon that the dtype can hold (1e-8 is zero in fp16).",
+        )
+    if operation == "sqrt":
+        return "The root of a negative number.", "Clamp its argument to a small positive minimum."
+    return None
+
+
+def _is_exp(d: Details) -> bool:
+    """Seen to be, or else likely: hand-written code was given values that exp() cannot take."""
+    if "operation" in d:
+        return d["operation"] == "exp"
+    limit = EXP_LIMIT.get(d.get("dtype", ""), math.inf)
+    return not d.get("built_in") and 0.9 * limit < (d["largest_input"] or 0.0) < 20 * limit
+
+
+def _exp_overflow(d: Details) -> str:
     return (
-        f"The first non-finite value appeared in the forward pass of {where} ({d['type']}){after}, "
-        f"in {d['dtype']}. Its input was finite, and reached {d['largest_input']:.5g} in size."
+        f"exp() overflows {d['dtype']} above {EXP_LIMIT[d['dtype']]:g}, as in a softmax that does "
+        "not subtract the maximum."
     )
-
-
-def _exp_would_overflow(d: Details) -> bool:
-    return not d["built_in"] and d["largest_input"] > 0.9 * EXP_LIMIT.get(d["dtype"], float("inf"))
 
 
 def _dropped(d: Details) -> str:

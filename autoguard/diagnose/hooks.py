@@ -1,5 +1,6 @@
 """Module hooks that leave no trace in a copy of the model, or in compiled code."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -35,7 +36,15 @@ def hookable(models: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
                 yield plain_name(name), module
 
 
+def fields_of(value: Any) -> Any:
+    """A dataclass as a dict of its fields; anything else as it is."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | Mapping):
+        return value
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    value = fields_of(value)
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):

@@ -30,7 +30,8 @@ class IdCheck:
         for name, module in hookable([model]):
             # A subclass with a forward of its own may map the ids first.
             if type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):
-                self._handles.append(module.register_forward_pre_hook(Hook(self._check, name)))
+                hook = Hook(self._check, name)
+                self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def retire(self) -> None:
         """Hooks that never ran were compiled away, and removing those would cause a recompile."""
@@ -41,9 +42,9 @@ class IdCheck:
         while self._handles:
             self._handles.pop().remove()
 
-    def _check(self, name: str, table: nn.Embedding, args: tuple[Any, ...]) -> Any:
+    def _check(self, name: str, table: nn.Embedding, args: tuple[Any, ...], kwargs: Any) -> Any:
         self._ran = True
-        ids = args[0] if args else None
+        ids = args[0] if args else kwargs.get("input")
         if type(ids) is not Tensor or is_dtensor(ids) or ids.is_nested or not ids.numel():
             return None
         try:
@@ -56,5 +57,6 @@ class IdCheck:
         details = {"largest_id": high, "smallest_id": low, "rows": rows}
         on_fault = self._on_fault()
         if on_fault and on_fault(Fault("ids_out_of_range", name, details)) and table.training:
-            return (ids.clamp(0, rows - 1), *args[1:])
+            ids = ids.clamp(0, rows - 1)
+            return ((ids, *args[1:]), kwargs) if args else (args, {**kwargs, "input": ids})
         return None

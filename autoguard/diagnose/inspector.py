@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from autoguard.act.state import TrainingState
-from autoguard.act.tree import size_of
 from autoguard.config import GuardConfig
 from autoguard.diagnose.audit import Audit, non_finite
+from autoguard.diagnose.batch import copy_offender, holds_nan
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import WORDS
-from autoguard.diagnose.hooks import tensors_in
+from autoguard.diagnose.locate import locate, suspects
 from autoguard.diagnose.probe import Probe
 from autoguard.measure import gradients
 from autoguard.measure.meter import Reading
@@ -38,6 +38,8 @@ class Inspector:
         self._state = state
         self._config = config
         self._armed_for = 0
+        self._batch_age = 0
+        self._unseen_at: int | None = None  # the last bad step whose birth went unwatched
         self._faults: deque[tuple[int, Fault]] = deque(maxlen=REMEMBERED)
         self._unclipped: list[Tensor] | None = None
 
@@ -62,6 +64,8 @@ class Inspector:
         fault = agree(own, ranks)
         if fault is not None:
             self._faults.append((step, fault))
+        elif bad_step and not math.isfinite(reading.loss or 0.0):
+            self._unseen_at = step
         if fault is not None or bad_step:
             self._armed_for = ARMED_STEPS
             self.probe.arm()
@@ -70,13 +74,15 @@ class Inspector:
     def replay(self, closure: Callable[[], Any]) -> None:
         """Runs the step's batch again under the probe, on every rank, and puts the RNG back."""
         self.probe.arm()
-        self.probe.clear()
-        devices = {w.device.index for w in self._state.weights if w.is_cuda}
-        with torch.random.fork_rng(sorted(devices)), torch.enable_grad():
-            closure()
+        self._run_again(closure)
+        self._forward_fault()  # finds the module, so that the second run can trace it
+        self._run_again(closure)
 
     def end_step(self) -> None:
         self.batches = []
+        self._batch_age += 1
+        if self._batch_age > MEMORY_STEPS:
+            self.offending_batch = None  # it has nothing to do with a later stop
         if self._armed_for:
             self._armed_for -= 1
             self._unclipped = None
@@ -87,29 +93,57 @@ class Inspector:
         self.probe.disarm()
 
     def usual_fault(self, step: int) -> Fault | None:
-        recent = [fault for when, fault in self._faults if step - when <= MEMORY_STEPS]
+        """The newest fault of the most common cause; among those, one that names an operation."""
+        recent = [fault for when, fault in reversed(self._faults) if step - when <= MEMORY_STEPS]
         for cause, _ in Counter(fault.cause for fault in recent).most_common(1):
-            return next(fault for fault in reversed(recent) if fault.cause == cause)
+            alike = (fault for fault in recent if fault.cause == cause)
+            return max(alike, key=lambda fault: "operation" in fault.details)
+        if self._unseen_at is not None and step - self._unseen_at <= ARMED_STEPS:
+            return Fault("unknown", details={"unwatched": self._why_unwatched()})
         return None
 
     def keep_batch(self) -> None:
+        if not self._config.save_batch:
+            return
         given = self.batches or list(self.probe.inputs)
-        given = [batch for batch in given if _holds_nan(batch)][:1] or given
-        size = sum(map(size_of, tensors_in(given)))
-        if self._config.save_batch and 0 < size <= self._config.max_batch_mb * 2**20:
-            self.offending_batch = _to_host(given[0] if len(given) == 1 else given)
+        if (batch := copy_offender(given, self._config.max_batch_mb * 2**20)) is not None:
+            self.offending_batch, self._batch_age = batch, 0
+
+    def _why_unwatched(self) -> str:
+        if not self._state.models:
+            return "no_model"
+        return "stopped_at_once" if self._config.mode == "stop" else "no_hooks"
+
+    def _run_again(self, closure: Callable[[], Any]) -> None:
+        self.probe.clear()
+        devices = {w.device.index for w in self._state.weights if w.is_cuda}
+        with torch.random.fork_rng(sorted(devices)), torch.enable_grad():
+            loss = closure()
+        if isinstance(loss, Tensor) and loss.isfinite().all():
+            self.probe.clear()  # the fault needed other random numbers, or another micro-batch
 
     def _locate(self, reading: Reading, params: Sequence[Tensor]) -> Fault | None:
         loss = reading.own_loss
         if loss is not None and math.isfinite(loss):
             return self._backward_fault(params, loss_known=True)
-        fault = self.probe.locate() if self.probe.saw_forward else None
+        fault = self._forward_fault()
         # NaN in a batch may be a missing value that the model masks, if a module then made its own.
-        if (fault is None or fault.cause == "loss_function") and _holds_nan(self.batches):
+        if not (fault and _blames_module(fault)) and holds_nan(self.batches):
             return Fault("bad_input")
-        if fault is not None and fault.cause == "loss_function" and loss is None:
+        if (
+            loss is None
+            and fault
+            and fault.cause == "loss_function"
+            and "type" not in fault.details
+        ):
             return self._backward_fault(params, loss_known=False)
         return fault
+
+    def _forward_fault(self) -> Fault | None:
+        if not (events := self.probe.take_events()):
+            return None
+        self.probe.suspects = suspects(events)
+        return locate(events)
 
     def _backward_fault(self, params: Sequence[Tensor], loss_known: bool) -> Fault | None:
         grads = self._unclipped or [next(iter(_grad(p)), torch.zeros(())) for p in params]
@@ -136,22 +170,9 @@ def agree(own: Fault | None, ranks: Ranks) -> Fault | None:
     return replace(fault, details={**fault.details, "rank": rank})
 
 
+def _blames_module(fault: Fault) -> bool:
+    return fault.cause != "loss_function" and bool(fault.module or fault.details.get("type"))
+
+
 def _grad(param: Tensor) -> list[Tensor]:
     return [] if param.grad is None else [param.grad]
-
-
-def _holds_nan(batch: Any) -> bool:
-    """Or plus infinity. Minus infinity is most often a mask."""
-    floats = (gradients.values_of(t) for t in tensors_in(batch) if t.is_floating_point())
-    return any(bool((t.isnan() | t.isposinf()).any()) for t in floats)
-
-
-def _to_host(value: Any) -> Any:
-    """Tensors and plain values only, so that the file opens under `weights_only=True`."""
-    if isinstance(value, Tensor):
-        return gradients.local(value).to("cpu", copy=True)
-    if isinstance(value, Mapping):
-        return {str(key): _to_host(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_to_host(item) for item in value]
-    return value if type(value) in (int, float, bool, str, type(None)) else repr(value)

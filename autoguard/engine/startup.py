@@ -6,7 +6,7 @@ from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState, state_of
 from autoguard.act.tree import size_of
 from autoguard.diagnose.audit import Audit, is_absurd
-from autoguard.diagnose.explain import PAGE
+from autoguard.diagnose.explain import section
 from autoguard.measure.gradients import parameters_of, values_of
 from autoguard.measure.ranks import Ranks
 
@@ -24,13 +24,15 @@ def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
             yield (
                 "absurd_lr",
                 f"a learning rate of {rate:g} is far above the usual range for "
-                f"{type(optimizer).__name__}; is a minus sign missing? ({PAGE}#learning-rate)",
+                f"{type(optimizer).__name__}; is a minus sign missing? "
+                f"({section('learning_rate')})",
             )
     if (eps := audit.vanishing_epsilon()) is not None:
         yield (
             "fp16_epsilon",
             f"the optimizer's epsilon, eps={eps:g}, rounds to zero for fp16 weights, so it will "
-            f"divide by zero; use fp32 weights with autocast, or bf16 ({PAGE}#optimizer-update)",
+            "divide by zero; use fp32 weights with autocast, or bf16 "
+            f"({section('optimizer_update')})",
         )
 
 
@@ -43,11 +45,12 @@ def check_moments(
     for optimizer, param in found if reset else ():
         state_of(optimizer).pop(param, None)
     if found:
+        remedy = "; it starts afresh" if reset else ""
         yield (
             "inconsistent_optimizer_state",
             f"the optimizer state of {len(found)} parameters, first "
             f"{state.names()[id(found[0][1])]!r}, is inconsistent: no gradients give such moments, "
-            f"as after a lossy resume{'; it starts afresh' if reset else ''} ({PAGE}#initial-state)",
+            f"as after a lossy resume{remedy} ({section('initial_state')})",
         )
 
 
@@ -61,9 +64,8 @@ def describe_snapshots(state: TrainingState, store: Snapshots, slots: int) -> st
         where = f"on {store.gpu.device}"
     elif store.gpu is not None:
         where = "in pinned host memory"
-        where += f" (the newest also on {store.gpu.device} if it fits)" * (
-            store.placement == "auto"
-        )
+        if store.placement == "auto":
+            where += f" (the newest also on {store.gpu.device} if it fits)"
     count = min(slots, store.budget // max(size, 1))
     return f"up to {count} snapshots of {_bytes(size)} each {where}; budget {_bytes(store.budget)}"
 
