@@ -68,6 +68,13 @@ def joins_uneven_inputs(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "_join_config", None), "enable", False))
 
 
+def unwrap(optimizer: Any) -> Optimizer:
+    """Lightning and Fabric hand out stand-ins, whose classes they make as they go."""
+    names = ("LightningOptimizer", "_FabricOptimizer")
+    stand_in = any(kind.__name__ in names for kind in type(optimizer).__mro__)
+    return optimizer.optimizer if stand_in else optimizer
+
+
 def averaged_model(callback: object) -> nn.Module | None:
     """The weights that one of Lightning's EMA or SWA callbacks keeps."""
     return getattr(callback, "_average_model", None)

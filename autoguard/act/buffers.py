@@ -63,6 +63,13 @@ class Buffers:
             if values.shape == copy.shape and not (only_spoiled and values.isfinite().all()):
                 values.copy_(copy)
 
+    def saved(self) -> dict[int, Tensor]:
+        return self.copies
+
+    def replace(self, copies: dict[int, Tensor]) -> None:
+        self.copies.update(copies)
+        self.restore()
+
     def _changes(self, index: int, buffer: Tensor) -> bool:
         if buffer.numel() <= ALWAYS_COPIED:
             return True

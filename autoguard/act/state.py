@@ -46,7 +46,7 @@ class TrainingState:
         self.models: list[nn.Module] = []
         self.optimizers: list[Optimizer] = []
         self.buffers = Buffers()
-        self.parts = {"buffers": Part(self._get_buffers, self._put_buffers)}
+        self.parts = {"buffers": Part(self.buffers.saved, self.buffers.replace)}
         self.weights: list[Tensor] = []
         self.extras: dict[str, Stateful] = {}
         # For each optimizer: its parameter count, and those of them that have never trained.
@@ -120,13 +120,6 @@ class TrainingState:
                 for key, value in entries.items() if isinstance(entries, dict) else ():
                     if isinstance(value, Tensor) and value.is_floating_point():
                         yield param, key, value
-
-    def _get_buffers(self) -> dict[int, Tensor]:
-        return self.buffers.copies
-
-    def _put_buffers(self, copies: dict[int, Tensor]) -> None:
-        self.buffers.copies.update(copies)
-        self.buffers.restore()
 
 
 def plain_name(name: str) -> str:

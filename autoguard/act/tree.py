@@ -52,21 +52,7 @@ class TreeCopy:
         """
         saved = self.tensors if tensors is None else tensors
         targets: dict[int, tuple[Tensor, Tensor]] = {}
-        claimed: set[int] = set()
-
-        def build(node: Any, now: Any) -> Any:
-            if isinstance(node, _Leaf):
-                if node.index not in targets:
-                    usable = isinstance(now, Tensor) and id(now) not in claimed
-                    if not usable or not _fits(values := local(now), saved[node.index]):
-                        now = _blank(node, saved[node.index])
-                        values = now if now.is_sparse else local(now)
-                    claimed.add(id(now))
-                    targets[node.index] = now, values
-                return targets[node.index][0]
-            return _map(node, lambda key, child: build(child, _child(now, key)))
-
-        tree = build(self._outline, live)
+        tree = _build(self._outline, live, saved, targets, set())
         upstream.foreach_copy(
             [values for _, values in targets.values()], [saved[index] for index in targets]
         )
@@ -88,6 +74,28 @@ def _outline(node: Any, sources: list[Tensor], seen: dict[int, _Leaf]) -> Any:
         seen[id(node)] = _Leaf(len(sources), node.device, _sharding(node))
         sources.append(local(node))
     return seen[id(node)]
+
+
+def _build(
+    node: Any,
+    now: Any,
+    saved: list[Tensor],
+    targets: dict[int, tuple[Tensor, Tensor]],
+    claimed: set[int],
+) -> Any:
+    """Fills `targets` with each leaf's tensor, and the local values that are to be written."""
+    if not isinstance(node, _Leaf):
+        return _map(
+            node, lambda key, child: _build(child, _child(now, key), saved, targets, claimed)
+        )
+    if node.index not in targets:
+        usable = isinstance(now, Tensor) and id(now) not in claimed
+        if not usable or not _fits(values := local(now), saved[node.index]):
+            now = _blank(node, saved[node.index])
+            values = now if now.is_sparse else local(now)
+        claimed.add(id(now))
+        targets[node.index] = now, values
+    return targets[node.index][0]
 
 
 def _map(node: Any, visit: Callable[[Any, Any], Any]) -> Any:

@@ -22,9 +22,11 @@ class Actuator:
         self, state: TrainingState, meter: Meter, config: GuardConfig, warn: Callable[[str], None]
     ) -> None:
         gigabytes = config.snapshot_memory_gb
-        default = gigabytes is None
-        budget = memory.default_budget(meter.ranks.size) if default else gigabytes * memory.GIB  # type: ignore[operator]
-        self.store = Snapshots(state, config.snapshot_device, int(budget), warn)
+        if gigabytes is None:
+            budget = memory.default_budget(meter.ranks.size)
+        else:
+            budget = int(gigabytes * memory.GIB)
+        self.store = Snapshots(state, config.snapshot_device, budget, warn)
         self._before_update = Snapshots(state, "cuda", sys.maxsize, warn)
         self._state = state
         self._meter = meter
@@ -48,7 +50,12 @@ class Actuator:
         if norm > limit:
             gradients.multiply(params, limit / norm)
 
-    def withhold(self, channel: int, params: Sequence[Tensor]) -> None:
+    def withhold(self, channel: int, params: Sequence[Tensor], overflow: bool) -> None:
+        """Clears away what a step that is not applied has left behind."""
+        # The scaler's own skip leaves sound buffers alone, and so does the guard.
+        self._state.buffers.restore(only_spoiled=overflow)
+        if overflow:
+            self._state.buffers.save()
         upstream.mark_stepped(self._state.optimizers[channel])
         # A model's gradients feed fp32 master copies, and would outlive the skip.
         owned = {id(p) for other in self._state.optimizers for p in gradients.parameters_of(other)}

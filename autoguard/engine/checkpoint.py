@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from autoguard.decide.state import PolicyState
 from autoguard.record.recorder import Tally
@@ -14,6 +14,9 @@ VERSION = 1
 
 @dataclass
 class Saved:
+    # The statistics can hold NaN and infinity, which would otherwise be written as null.
+    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")
+
     step: int
     policy: PolicyState
     tally: Tally

@@ -1,90 +1,36 @@
 """One guard for one or more optimizers. Every integration is a thin layer on this."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.act import scale as loss_scale
 from autoguard.act.rates import with_scaled_rates
-from autoguard.act.state import Stateful, TrainingState
-from autoguard.config import GuardConfig
-from autoguard.decide.modes import make_policy
 from autoguard.decide.plan import Plan
 from autoguard.diagnose import ids
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain
-from autoguard.diagnose.inspector import Inspector, agree
-from autoguard.engine import checkpoint, setups, startup
+from autoguard.diagnose.inspector import agree
+from autoguard.engine import setups, startup
 from autoguard.engine.actuator import Actuator
-from autoguard.engine.journal import Journal
+from autoguard.engine.run import BAD_IDS, Run
 from autoguard.engine.stopping import conclude
-from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
-from autoguard.measure.meter import Meter, Reading
-from autoguard.measure.ranks import Ranks
+from autoguard.measure.meter import Reading
 from autoguard.measure.updates import UpdateSample
 from autoguard.predict.observation import Observation
-from autoguard.record.recorder import Recorder
-from autoguard.record.types import Decision
 
 MIRROR_EVERY = 8  # steps between looks at the GPU's spare memory
 
 
-class Engine:
+class Engine(Run):
     """Per step: `meter.observe` for each loss, `before_clipping` if the user clips, then `run`."""
-
-    def __init__(
-        self,
-        config: GuardConfig,
-        log_path: str | os.PathLike[str] | None = None,
-        on_decision: Callable[[Decision], Any] | None = None,
-    ) -> None:
-        self.config = config
-        self.step = 0
-        self.policy = make_policy(config)
-        self.recorder = Recorder(log_path, on_decision)
-        self.scale = loss_scale.ScaleKeeper()
-        self.process_group: Any = None
-        # A framework's own way to write the checkpoint of a stop. Collective.
-        self.save_checkpoint: Callable[[Path], Path | str | None] | None = None
-        self.release()
-
-    def release(self) -> None:
-        """Lets go of the models, the optimizers and the snapshots."""
-        self.state = TrainingState()
-        self.meter = Meter()
-        self.inspector = Inspector(self.state, self.config)
-        self.journal = Journal(self.recorder, self.state)
-        self.actuator: Actuator | None = None  # None until the first step, and when observing
-        self._ids = ids.IdCheck(self._on_bad_ids)
-        self._bad_ids: Fault | None = None
-        self._first_step: int | None = None
-        self._versions: list[int] = []
-
-    def new_optimizers(self) -> None:
-        """What was learnt of the last run's loss and rates does not hold for another's."""
-        self.policy = make_policy(self.config)
-
-    def attach(self, optimizer: Optimizer, model: nn.Module | None) -> int:
-        """Returns the optimizer's channel."""
-        setups.check(optimizer, model)
-        if model is not None and model not in self.state.models:
-            self._ids.watch(model)
-        self._versions += [upstream.version(param) for param in parameters_of(optimizer)[:1]]
-        return self.state.add(optimizer, model)
-
-    def register_state(self, name: str, extra: Stateful) -> None:
-        self.state.register(name, extra)
-        if self.actuator is not None:
-            self.actuator.store.backfill()
 
     def before_clipping(
         self, channel: int, scale: Tensor | None = None, final: bool = True
@@ -176,30 +122,6 @@ class Engine:
         self._publish(plan, fault)
         return True
 
-    def finish(self, outcome: str = "finished") -> None:
-        """Writes the summary and removes the hooks. A later step starts a new segment."""
-        self.inspector.close()
-        self._ids.remove()
-        self.recorder.finish(self.step, outcome)
-        self._first_step = self.actuator = None
-
-    def state_dict(self) -> dict[str, Any]:
-        tally, thinner = self.recorder.tally, self.recorder.thinner.state_dict()
-        saved = checkpoint.Saved(self.step, self.policy.state, tally, thinner, self.scale.usable)
-        return checkpoint.dump(saved)
-
-    def load_state_dict(self, stored: dict[str, Any] | None) -> None:
-        """The weights may have been replaced too, so the snapshots are dropped in any case."""
-        if stored is not None and stored != self.state_dict():
-            saved = checkpoint.load(stored)
-            self.recorder.finish(self.step, "interrupted")
-            self.step, self.scale.usable = saved.step, saved.usable_scale
-            self.policy = make_policy(self.config, saved.policy)
-            self.recorder.resume(saved.tally)
-            self.recorder.thinner.load_state_dict(saved.thinner)
-        self._first_step = self.actuator = None
-        self.state.buffers.save()
-
     def _prepare(self, channel: int, params: list[Tensor]) -> bool:
         """Returns whether the optimizer has parameters that it did not train before."""
         starting = self._first_step is None
@@ -219,39 +141,6 @@ class Engine:
         if self._bad_ids is not None:
             self.meter.state_screen = math.nan
         return grown and not starting
-
-    def _join_ranks(self) -> None:
-        """The process group may be made after the optimizer, so it is looked up late."""
-        if self._first_step is None:
-            self.meter.ranks = Ranks(self.process_group)
-            self.meter.flat_shards = shards.flat_shard_counts(self.state.models)
-            self.recorder.leads = self.meter.ranks.rank == 0
-
-    def _start(self) -> None:
-        self._join_ranks()
-        ranks, audit, mode = self.meter.ranks, self.inspector.audit, self.config.mode
-        setups.check_running(self.state, ranks)
-        self._first_step = self.step
-        self.recorder.start(self.step, ranks, self.config)
-        firsts = [p for optimizer in self.state.optimizers for p in parameters_of(optimizer)[:1]]
-        if self._versions and self._versions != [upstream.version(param) for param in firsts]:
-            # Weights were loaded after the buffers were copied, so that copy is out of date.
-            self.state.buffers.restore(only_spoiled=True)
-            self.state.buffers.save()
-        self._versions = []
-        for notice in startup.check_settings(self.state, audit):
-            self.journal.notice(self.step, *notice)
-        if fault := agree(audit.find_at_start(), ranks):
-            self._halt(fault, "the state was bad before the first step")
-        for notice in startup.check_moments(self.state, audit, ranks, reset=mode == "protect"):
-            self.journal.notice(self.step, *notice)
-        key = self.policy.begin(self.step, len(self.state.optimizers))
-        if mode != "observe":
-            warn = partial(self.recorder.warn_once, "snapshot memory")
-            self.actuator = Actuator(self.state, self.meter, self.config, warn)
-            if key is not None:
-                self.actuator.snapshot(key, self.policy.ledger)
-                self.actuator.store.finish()
 
     def _is_dry_run(self, optimizer: Optimizer, params: list[Tensor]) -> bool:
         """Distributed checkpointing steps once, with no rate and no gradient, to make the state."""
@@ -304,7 +193,7 @@ class Engine:
         ranks = self.meter.ranks
         if reading.state_suspect and (fault := agree(self._bad_ids, ranks)):
             self._bad_ids = None
-            self._halt(fault, "an embedding was given an id outside its table")
+            self._halt(fault, BAD_IDS)
         if replay and bad_step and not finite_loss and self.config.mode == "stop":
             self.inspector.replay(replay)
         fault = self.inspector.inspect(self.step, reading, params, ranks, bad_step)
@@ -344,16 +233,10 @@ class Engine:
                 applied, plan = False, self.policy.retract(seen, plan)
         if applied:
             self.state.buffers.save()
-        elif seen.overflow:
-            # The scaler's own skip leaves the buffers alone, and so does the guard.
-            self.state.buffers.restore(only_spoiled=True)
-            self.state.buffers.save()
+            if plan.snapshot is not None:
+                self.journal.growth.note_calm(params, seen.grad_norm or 0.0)
         else:
-            self.state.buffers.restore()
-        if plan.snapshot is not None and applied:
-            self.journal.growth.note_calm(params, seen.grad_norm or 0.0)
-        if not applied:
-            actuator.withhold(channel, params)
+            actuator.withhold(channel, params, seen.overflow)
         if plan.blames_batch:
             self.inspector.keep_batch()
         actuator.rewind(plan, self.policy.ledger, channel)
@@ -384,12 +267,14 @@ class Engine:
 
     def _record(self, plan: Plan, seen: Observation, applied: bool) -> None:
         tally, policy = self.recorder.tally, self.policy
-        tally.applied += applied
-        tally.skipped += not applied
+        if applied:
+            tally.applied += 1
+        else:
+            tally.count_lost_step(plan.decisions, seen.overflow)
         rate, clip = policy.channel.ceiling.rate, policy.channel.clip_norm
         row = (self.step, seen.loss, seen.grad_norm, policy.risk, rate, clip)
-        self._publish(plan, None, row)
         self.step += 1
+        self._publish(plan, None, row)
 
     def _publish(self, plan: Plan, fault: Fault | None, row: Any = None) -> None:
         decisions = plan.decisions[:-1] if plan.stop else plan.decisions
@@ -406,17 +291,7 @@ class Engine:
         if self._first_step is not None and self.step - self._first_step == ids.STEPS:
             self._ids.retire()
 
-    def _on_bad_ids(self, fault: Fault) -> bool:
-        if Ranks(self.process_group).size > 1 and self.config.mode != "observe":
-            self._bad_ids = fault  # raising here would leave the other ranks waiting
-            return True
-        if self._first_step is None:
-            self.recorder.start(self.step, Ranks(self.process_group), self.config)
-        self._halt(fault, "an embedding was given an id outside its table")
-        return False
-
     def _halt(self, fault: Fault, situation: str) -> None:
-        """Stops for a fault that no remedy can touch."""
         if self.config.mode == "observe":
             self.journal.notice(self.step, fault.cause, explain(fault, situation, []).seen)
             return
@@ -428,11 +303,11 @@ class Engine:
 
     def _stop(self, plan: Plan, fault: Fault | None) -> NoReturn:
         assert plan.stop is not None
-        self.step += 1
         self.actuator = None  # so that saving the checkpoint sets off no second rollback
-        error = conclude(self, plan.stop, plan.decisions[-1], fault)
-        self.finish("stopped")
-        raise error
+        try:
+            raise conclude(self, plan.stop, plan.decisions[-1], fault)
+        finally:
+            self.finish("stopped")
 
 
 def _rates(optimizer: Optimizer) -> Sequence[Any]:

@@ -3,14 +3,13 @@
 import logging
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import pytorch_lightning
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,10 +17,13 @@ from autoguard import upstream
 from autoguard.config import GuardConfig
 from autoguard.engine import setups
 from autoguard.integrations.callback import GuardCallback
-from autoguard.integrations.stepping import Closure, evaluate, patch, scaler_marks
+from autoguard.integrations.lightning_averages import averages
+from autoguard.integrations.lightning_steps import Takeover
 from autoguard.record.types import Decision
 
 logger = logging.getLogger("autoguard")
+
+KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
 
 
 # `pytorch_lightning` comes with Lightning, and is a second copy of its classes.
@@ -44,14 +46,15 @@ class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
         on_decision: Callable[[Decision], Any] | None = None,
     ) -> None:
         super().__init__(config, log_path, on_decision)
-        self._patches: ExitStack | None = None
-        self._channels: dict[int, int] = {}
-        self._awaiting: int | None = None  # the channel whose step Lightning is about to take
+        self._takeover: Takeover | None = None
+        self._clips_by_hand = False
         self._logged_decision: Decision | None = None
         self._logged_step = -1
         self._resumed = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        # A resume loads the state after this. `Tuner.lr_find` loaded it before, and is no resume.
+        self._resumed = False
         kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
         if stage == "fit" and "DeepSpeedStrategy" in kinds:
             setups.refuse(setups.DEEPSPEED)
@@ -61,33 +64,29 @@ class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
             raise ValueError("one AutoGuard guards every optimizer: remove the second")
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        engine, plugin = self._engine, trainer.precision_plugin
+        engine = self._engine
         if not self._resumed:
             engine.new_optimizers()
-        self._resumed = False
         channels = self._begin(trainer.optimizers, pl_module, _log_folder(trainer))
-        self._channels = dict(zip(map(id, trainer.optimizers), channels, strict=True))
-        engine.scale.scaler = getattr(plugin, "scaler", None)
+        engine.scale.scaler = getattr(trainer.precision_plugin, "scaler", None)
         engine.save_checkpoint = partial(_save_checkpoint, trainer)
-        for index, callback in enumerate(_callbacks(trainer)):
-            if (averaged := upstream.averaged_model(callback)) is not None:
-                engine.register_state(
-                    f"{type(callback).__name__} {index}", _Average(callback, averaged)
-                )
-        self._patches = patches = ExitStack()
-        for optimizer in trainer.optimizers:
-            patch(patches, optimizer, "step", partial(self._step, trainer, optimizer))
-        patch(patches, plugin, "clip_grad_by_norm", partial(self._clip_by_norm, trainer))
-        patch(patches, plugin, "clip_grad_by_value", partial(self._clip_otherwise, trainer))
-        if engine.scale.scaler is not None:
-            patch(patches, engine.scale.scaler, "step", partial(self._scaler_step, trainer))
+        for name, average in averages(_callbacks(trainer)):
+            engine.register_state(name, average)
+        self._takeover = Takeover(engine, trainer, self, channels)
+        self._clips_by_hand = _may_clip_by_hand(pl_module)
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        if self._takeover is not None and self._takeover.optimizers != trainer.optimizers:
+            # They were replaced in mid-run, and the new ones must not go unguarded.
+            self._detach("finished")
+            self._resumed = False
+            self.on_train_start(trainer, pl_module)
         engine = self._engine
         engine.journal.epoch, engine.journal.batch = trainer.current_epoch, batch_idx
         engine.inspector.batches.append(batch)
+        del engine.inspector.batches[:-KEPT_BATCHES]
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor
@@ -104,39 +103,21 @@ class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if _may_clip_by_hand(pl_module):
-            self._measure(optimizer, final=False)
+        if self._clips_by_hand and self._takeover is not None:
+            self._takeover.measure(optimizer, final=False)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
     ) -> None:
-        recorder, step = self._engine.recorder, self._engine.step
-        if step == self._logged_step:
+        if self._engine.step == self._logged_step:  # gradients are accumulating
             return
-        self._logged_step = step
-        newest = recorder.decisions[-1] if recorder.decisions else None
-        every = trainer.log_every_n_steps
-        axis = upstream.logger_step(trainer)
-        if newest is self._logged_decision and (not every or (axis + 1) % every):
-            return
-        metrics = {**self._metrics()}
-        for decision in reversed(recorder.decisions):
-            if decision is self._logged_decision:
-                break
-            metrics[f"autoguard/{decision.action}"] = 1.0
-        self._logged_decision = newest
-        for sink in trainer.loggers:
-            sink.log_metrics(metrics, step=axis)
-
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if self._engine.ensure_finite():
-            checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
-            if "optimizer_states" in checkpoint:
-                states = map(trainer.strategy.optimizer_state, trainer.optimizers)
-                checkpoint["optimizer_states"] = list(states)
-                checkpoint["callbacks"][self.state_key] = self.state_dict()
+        self._logged_step = self._engine.step
+        actions = self._new_actions()
+        axis, every = upstream.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if actions or (every and (axis + 1) % every == 0):
+            metrics = {**self._metrics(), **{f"autoguard/{action}": 1.0 for action in actions}}
+            for sink in trainer.loggers:
+                sink.log_metrics(metrics, step=axis)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._engine.ensure_finite()
@@ -155,103 +136,21 @@ class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
         self._resumed = True
 
     def _detach(self, outcome: str) -> None:
-        if self._patches is not None:
-            self._patches.close()
-            self._patches = self._engine.save_checkpoint = None
+        if self._takeover is not None:
+            self._takeover.close()
+            self._takeover = self._engine.save_checkpoint = None
             self._end(outcome)
 
-    def _is_active(self, trainer: pl.Trainer) -> bool:
-        """The learning-rate finder takes the callbacks out, and is meant to diverge."""
-        return self in _callbacks(trainer)
-
-    def _step(
-        self,
-        trainer: pl.Trainer,
-        optimizer: Optimizer,
-        original: Callable[..., Any],
-        closure: Closure | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        result, arguments = None, {} if closure is None else {"closure": closure}
-        if not self._is_active(trainer):
-            return original(**arguments, **kwargs)
-        if closure is not None:
-            result, arguments["closure"] = evaluate(closure)
-        self._awaiting = None
-        can_replay = closure is not None and trainer.lightning_module.automatic_optimization
-        update = partial(original, **arguments, **kwargs)
-        self._run(optimizer, update, closure if can_replay else None)
-        return result
-
-    def _scaler_step(
-        self, trainer: pl.Trainer, original: Callable[..., Any], optimizer: Optimizer, **kwargs: Any
-    ) -> Any:
-        """On an overflow the scaler never calls a plain optimizer, but the guard must see it."""
-        self._awaiting = self._channels.get(id(optimizer))
-        result = original(optimizer, **kwargs)
-        if self._awaiting is not None and self._is_active(trainer):
-            self._run(optimizer, lambda: None, None)
-        return result
-
-    @torch.compiler.disable
-    def _run(self, optimizer: Optimizer, update: Closure, replay: Closure | None) -> None:
-        scale = upstream.loss_scale(self._engine.scale.scaler)
-        scaled = scaler_marks(optimizer)[0] is not None
-        channel, amp = self._channels[id(optimizer)], scale is not None
-        self._engine.run(channel, update, amp=amp, scale=scale, scaled=scaled, replay=replay)
-
-    def _clip_by_norm(
-        self, trainer: pl.Trainer, original: Any, optimizer: Optimizer, clip_val: float
-    ) -> None:
-        raw = _raw(optimizer)
-        stock = original.__qualname__ == "Precision.clip_grad_by_norm"
-        scaled = upstream.gradients_are_scaled(self._engine.scale.scaler, raw)
-        if stock and not scaled and id(raw) in self._channels and self._is_active(trainer):
-            self._engine.clip_for_user(self._channels[id(raw)], clip_val)  # one norm serves both
-        else:
-            self._clip_otherwise(trainer, original, optimizer, clip_val)
-
-    def _clip_otherwise(
-        self, trainer: pl.Trainer, original: Any, optimizer: Optimizer, clip_val: float
-    ) -> None:
-        if self._is_active(trainer):
-            self._measure(_raw(optimizer), final=True)
-        original(optimizer, clip_val)
-
-    def _measure(self, optimizer: Optimizer, final: bool) -> None:
-        scaler = self._engine.scale.scaler
-        if (channel := self._channels.get(id(optimizer))) is not None:
-            scaled = upstream.gradients_are_scaled(scaler, optimizer)
-            self._engine.before_clipping(
-                channel, upstream.loss_scale(scaler) if scaled else None, final
-            )
-
-
-class _Average:
-    """An averaging callback's weights, and the count that SWA keeps beside them."""
-
-    def __init__(self, callback: Any, model: torch.nn.Module) -> None:
-        self._callback, self._model = callback, model
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "model": self._model.state_dict(),
-            "count": getattr(self._callback, "n_averaged", None),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state["model"])
-        if (count := getattr(self._callback, "n_averaged", None)) is not None:
-            count.fill_(0 if state["count"] is None else state["count"])
+    def _new_actions(self) -> list[str]:
+        decisions, last = self._engine.recorder.decisions, self._logged_decision
+        if not decisions or decisions[-1] is last:
+            return []
+        self._logged_decision = decisions[-1]
+        return [d.action for d in takewhile(lambda d: d is not last, reversed(decisions))]
 
 
 def _callbacks(trainer: Any) -> list[Any]:
     return trainer.callbacks
-
-
-def _raw(optimizer: Any) -> Optimizer:
-    """Manual optimization hands out Lightning's wrapper."""
-    return optimizer.optimizer if type(optimizer).__name__.startswith("Lightning") else optimizer
 
 
 def _may_clip_by_hand(module: pl.LightningModule) -> bool:

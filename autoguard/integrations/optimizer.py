@@ -2,7 +2,6 @@
 
 import os
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from autoguard.act.state import Stateful
 from autoguard.config import GuardConfig, as_config
 from autoguard.engine import setups
 from autoguard.engine.core import Engine
+from autoguard.integrations.closer import Closer
 from autoguard.integrations.stepping import Closure, evaluate, scaler_marks
 from autoguard.measure import gradients
 from autoguard.record.types import Decision
@@ -59,8 +59,9 @@ class GuardedOptimizer(Optimizer):
         _check_arguments(optimizer, model, share_with)
         if share_with is None:
             engine = Engine(as_config(config), log_path, on_decision)
-            ddp = isinstance(model, nn.parallel.DistributedDataParallel)
-            engine.process_group = process_group or (model.process_group if ddp else None)  # type: ignore[union-attr]
+            if process_group is None and isinstance(model, nn.parallel.DistributedDataParallel):
+                process_group = model.process_group
+            engine.process_group = process_group
         elif (config, log_path, on_decision, process_group) == (None,) * 4:
             engine = share_with._engine
         else:
@@ -70,11 +71,9 @@ class GuardedOptimizer(Optimizer):
             )
         engine.scale.scaler = scaler or engine.scale.scaler
         self._inner = optimizer
-        self._engine = engine
+        self._engine: Engine = engine
         self._channel = engine.attach(optimizer, model)
-        if share_with is None:
-            # A plain loop has no hook for its end, so the summary waits for the wrapper's own.
-            weakref.finalize(self, _finish_in, os.getpid(), weakref.ref(engine))
+        self._closer: Closer = Closer(engine) if share_with is None else share_with._closer
         if model is None:
             engine.recorder.warn_once(
                 "no model given", "buffers are not restored, and a diagnosis cannot name a module"
@@ -104,8 +103,11 @@ class GuardedOptimizer(Optimizer):
 
         Call it after the last backward pass of the step. It returns that norm.
         """
-        if upstream.gradients_are_scaled(scaler := self._engine.scale.scaler, self):
-            scaler.unscale_(self)
+        # The scaler knows an optimizer by its identity, and under Fabric `self` is a stand-in.
+        if upstream.gradients_are_scaled(
+            scaler := self._engine.scale.scaler, upstream.unwrap(self)
+        ):
+            scaler.unscale_(upstream.unwrap(self))
         return self._engine.clip_for_user(self._channel, max_norm)
 
     def step(  # type: ignore[override]
@@ -132,8 +134,18 @@ class GuardedOptimizer(Optimizer):
         self._run(update, loss, closure, grad_scale, amp=found_inf is not None)
         return result
 
+    def ensure_finite(self) -> bool:
+        """Rolls back now if the last update left a non-finite value. Returns whether it did.
+
+        Call it before you save, on every rank. In a single process `state_dict` does so itself.
+
+        Raises:
+            TrainingDiverged: When nothing can cure the run.
+        """
+        return self._engine.ensure_finite()
+
     def close(self) -> None:
-        """Writes the run's summary now, and frees the snapshots. Otherwise it is done at exit."""
+        """Writes the run's summary and frees the snapshots now, not at collection or at exit."""
         self._engine.finish()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -145,6 +157,8 @@ class GuardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key that a plain optimizer ignores."""
+        if self._engine.meter.ranks.size == 1:  # of several ranks, often only one saves
+            self.ensure_finite()
         return {**self._inner.state_dict(), STATE_KEY: self._engine.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -175,7 +189,7 @@ class GuardedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # Not `step`, which a scheduler may have bound to this very object.
-        return {name: vars(self)[name] for name in ("_inner", "_engine", "_channel")}
+        return {name: vars(self)[name] for name in ("_inner", "_engine", "_channel", "_closer")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -237,6 +251,11 @@ def _check_arguments(optimizer: Any, model: Any, share_with: Any) -> None:
             f"the first argument must be a torch optimizer, not {type(optimizer).__name__}: "
             "call GuardedOptimizer(optimizer, model)"
         )
+    if upstream.unwrap(optimizer) is not optimizer:
+        raise TypeError(
+            "wrap the optimizer before fabric.setup(), or the guard sees scaled gradients; "
+            "under a Trainer, use the AutoGuard callback"
+        )
     if share_with is not None and not isinstance(share_with, GuardedOptimizer):
         raise TypeError(f"share_with must be a GuardedOptimizer, not {type(share_with).__name__}")
     if model is None:
@@ -253,9 +272,3 @@ def _check_arguments(optimizer: Any, model: Any, share_with: Any) -> None:
             "master copies; otherwise, pass the model that this optimizer trains.",
             stacklevel=3,
         )
-
-
-def _finish_in(pid: int, engine: "weakref.ref[Engine]") -> None:
-    # A forked loader worker inherits this finaliser, and must not write a second summary.
-    if os.getpid() == pid and (alive := engine()) is not None:
-        alive.finish()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from autoguard.record.text import printable
+from autoguard.record.text import count, printable
 from autoguard.record.thinning import MetricsThinner, Row
 from autoguard.record.types import Decision
 from autoguard.record.writer import LogWriter
@@ -30,14 +30,43 @@ COLUMNS = ("step", "loss", "grad_norm", "risk", "lr", "clip_norm")
 
 @dataclass
 class Tally:
-    """The run so far. It goes into checkpoints."""
+    """The run so far. It goes into checkpoints.
+
+    Each step is `applied`, `skipped` by a decision, `overflowed` (the loss scaler's routine skip)
+    or `held`: spent on a rollback, on its test or on a stop. `discarded` steps had been applied.
+    """
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     segment: int = 0
     applied: int = 0
     skipped: int = 0
+    overflowed: int = 0
+    held: int = 0
     discarded: int = 0
     actions: dict[str, int] = field(default_factory=dict)
+
+    def count_lost_step(self, decisions: list[Decision], overflow: bool) -> None:
+        actions = [decision.action for decision in decisions if decision.applied]
+        if "skip" in actions:
+            self.skipped += 1
+        elif overflow or len(actions) < len(decisions):  # an observer leaves it to the scaler
+            self.overflowed += 1
+        else:
+            self.held += 1
+
+    def counts(self) -> dict[str, int]:
+        names = ("applied", "skipped", "overflowed", "held", "discarded")
+        return {name: getattr(self, name) for name in names}
+
+    def describe(self, steps: int) -> str:
+        rare = {"lost to fp16 overflow": self.overflowed, "held": self.held}
+        parts = [f"{self.applied:,} applied", f"{self.skipped:,} skipped"]
+        parts += [f"{number:,} {name}" for name, number in rare.items() if number]
+        actions = ", ".join(f"{number:,} {action}" for action, number in self.actions.items())
+        return (
+            f"{count(steps, 'step')}, {', '.join(parts)}, {self.discarded:,} discarded by "
+            f"rollbacks; decisions: {actions or 'none'}"
+        )
 
 
 class Recorder:
@@ -115,28 +144,28 @@ class Recorder:
             return
         self._open = False
         self.thinner.flush()
-        tally = self.tally
-        counts = {"applied": tally.applied, "skipped": tally.skipped, "discarded": tally.discarded}
-        actions = ", ".join(f"{count} {action}" for action, count in tally.actions.items())
-        message = (
-            f"{outcome} after {step} steps: {tally.applied} applied, {tally.skipped} skipped, "
-            f"{tally.discarded} discarded by rollbacks; decisions: {actions or 'none'}"
-        )
+        tally, message = self.tally, self.tally.describe(step)
         fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step}
-        self._write("summary", {**fields, **counts, "actions": tally.actions, "message": message})
+        fields |= {**tally.counts(), "actions": tally.actions, "message": message}
+        self._write("summary", fields)
         if self.leads:
-            level = logging.WARNING if tally.actions else logging.INFO
-            logger.log(level, "autoguard: %s", message)
+            # Where logging was never set up, Python shows nothing below a warning.
+            level = logging.INFO if logger.hasHandlers() and not tally.actions else logging.WARNING
+            logger.log(level, "autoguard: %s: %s", outcome, message)
         if self.writer is not None:
             self.writer.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy that trains opens a segment of its own; one that does not writes nothing.
+        return {**vars(self), "_open": False}
+
     def _show(self, decision: Decision) -> None:
         self._shown[decision.action, decision.reason] += 1
-        count, tail = self._shown[decision.action, decision.reason], ""
-        if decision.action in FREQUENT and count > SHOWN_IN_FULL:
-            if count & (count - 1):
+        times, tail = self._shown[decision.action, decision.reason], ""
+        if decision.action in FREQUENT and times > SHOWN_IN_FULL:
+            if times & (times - 1):
                 return
-            tail = f" ({count} of these so far; not all are shown)"
+            tail = f" ({times} of these so far; not all are shown)"
         if self.leads:
             level = logging.INFO if decision.action in QUIET else logging.WARNING
             text = printable(decision.message) + ("" if decision.applied else " (observed only)")
