@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from autoguard.diagnose.diagnosis import Diagnosis, TrainingDiverged
     from autoguard.integrations.lightning import AutoGuard
     from autoguard.integrations.optimizer import GuardedOptimizer
+    from autoguard.integrations.transformers import AutoGuardCallback as AutoGuardCallback
     from autoguard.record.reader import read_log, read_metrics
     from autoguard.record.types import Decision, Metrics
 
@@ -26,6 +27,7 @@ __all__ = [
 # Loaded on first use, so that reading a log never waits for torch or Lightning.
 _HOMES = {
     "AutoGuard": "integrations.lightning",
+    "AutoGuardCallback": "integrations.transformers",  # needs an extra, so it is not in __all__
     "Decision": "record.types",
     "Diagnosis": "diagnose.diagnosis",
     "GuardConfig": "config",
