@@ -128,7 +128,8 @@ def _outputs(last: Event | None) -> dict[str, Any]:
 
 
 def _is_built_in(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.")
+    """Also the wrapper of `torch.compile`, which tracing would make compile again."""
+    return type(module).__module__.startswith("torch.")
 
 
 def _is_loss(module: nn.Module) -> bool:

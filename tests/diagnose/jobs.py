@@ -43,6 +43,7 @@ class Job:
     accumulate: int = 1
     clip: float | None = None
     steps: int = 400
+    validate: bool = False
     config: GuardConfig = field(default_factory=GuardConfig)
     scaler: torch.amp.GradScaler | None = None
 
@@ -57,6 +58,9 @@ class Lit(pl.LightningModule):
 
     def training_step(self, batch, _):
         return self.job.loss(self if self.entry == "forward" else self.net, batch)
+
+    def validation_step(self, batch, index):
+        self.training_step(batch, index)
 
     def on_before_batch_transfer(self, index, _):
         return self.job.data(index)
@@ -134,10 +138,11 @@ def _fit(job, entry, log, resume):
         plugins=[MixedPrecision("16-mixed", "cpu", job.scaler)] if job.fp16 else None,
         accumulate_grad_batches=job.accumulate,
         gradient_clip_val=job.clip,
+        limit_val_batches=2 if job.validate else 0,
         default_root_dir=log.parent,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Lit(job, entry), range(job.steps * job.accumulate), ckpt_path=resume)
+    trainer.fit(Lit(job, entry), range(job.steps * job.accumulate), range(2), ckpt_path=resume)

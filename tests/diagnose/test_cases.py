@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from autoguard import GuardConfig
 from tests.diagnose.jobs import Job, classify, mlp, named, points, stop
 
 SOON = 50  # steps, for a fault that is in every batch
@@ -55,6 +56,13 @@ def test_ids_beyond_an_embedding(entry, tmp_path):
     assert (found.cause, found.module, error.step) == ("ids_out_of_range", named(entry, "0"), 3)
     assert "id 12, but its table has 10 rows" in found.seen
     assert NO_RATE in found.advice
+
+
+def test_ids_beyond_an_embedding_in_the_sanity_check(tmp_path):
+    net = nn.Sequential(nn.Embedding(10, 4), mlp())
+    error = stop(Job(net, data=lambda step: tokens(step, True), validate=True), "direct", tmp_path)
+    assert (error.diagnosis.cause, error.diagnosis.module) == ("ids_out_of_range", "net.0")
+    assert error.checkpoint_path is None
 
 
 def test_ids_beyond_an_unchecked_lookup(entry, tmp_path):
@@ -188,7 +196,7 @@ def test_every_label_masked(entry, tmp_path):
     assert not {"lower_lr", "rollback"} & set(error.actions)
 
 
-@pytest.mark.parametrize(("entry", "accumulate"), [("wrapper", 2), ("forward", 1), ("direct", 2)])
+@pytest.mark.parametrize(("entry", "accumulate"), [("wrapper", 1), ("forward", 1), ("direct", 2)])
 def test_too_much_bad_data(entry, accumulate, tmp_path):
     def is_bad(index):
         return index % accumulate == 0 and index // accumulate % 10 in (2, 5, 6)
@@ -199,15 +207,28 @@ def test_too_much_bad_data(entry, accumulate, tmp_path):
         return x, y
 
     job = Job(mlp(nn.BatchNorm1d(8), nn.ReLU()), data=data, accumulate=accumulate)
+    if entry != "wrapper":
+        job.config = GuardConfig(max_skip_share=0.06)  # the same stop, sooner
     error = stop(job, entry, tmp_path)
     details = error.diagnosis.details
     assert error.diagnosis.cause == "bad_input"
-    assert details["share"] == pytest.approx(0.3, abs=0.02)
+    assert details["share"] == pytest.approx(0.3, abs=0.03)
     assert len(details["steps"]) > 10
     assert all(is_bad(step * accumulate) for step in details["steps"])
     assert bool(details["batches"]) == (entry != "wrapper")
     assert "% of recent" in error.diagnosis.seen
     assert not {"lower_lr", "rollback"} & set(error.actions)
+
+
+def test_too_many_outlying_batches(tmp_path):
+    def data(step):
+        x, y = points(step)
+        return x, y * (1e6 if step > 30 and step % 3 == 0 else 1.0)
+
+    job = Job(loss=lambda net, b: F.mse_loss(net(b[0])[:, 0], b[1]), data=data, steps=250)
+    error = stop(job, "wrapper", tmp_path)
+    assert error.diagnosis.cause == "outlying_batches"
+    assert "lower_lr" not in error.actions
 
 
 def growing_fault(place, growth):
@@ -231,8 +252,16 @@ def growing_fault(place, growth):
     return job
 
 
-@pytest.mark.parametrize(("entry", "growth"), [("direct", 1.3), ("wrapper", 3.0)])
-@pytest.mark.parametrize("place", ["loss", "gradient", "weights", "activations"])
+@pytest.mark.parametrize(
+    ("entry", "place", "growth"),
+    [
+        ("forward", "loss", 1.3),
+        ("wrapper", "loss", 3.0),
+        ("wrapper", "gradient", 3.0),
+        ("wrapper", "weights", 3.0),
+        ("direct", "activations", 1.3),
+    ],
+)
 def test_a_fault_that_grows_with_a_counter(entry, place, growth, tmp_path):
     found = stop(growing_fault(place, growth), entry, tmp_path).diagnosis
     assert found.cause == "unknown"

@@ -159,6 +159,12 @@ def test_a_replay_puts_back_the_rng_and_trusts_only_what_it_reproduces():
     assert caught.value.diagnosis.cause == "unknown"
 
 
+def test_stop_mode_blames_a_mistyped_rate(tmp_path):
+    job = Job(optimizer=lambda p: torch.optim.Adam(p, lr=5e3), config=GuardConfig(mode="stop"))
+    found = stop(job, "wrapper", tmp_path).diagnosis
+    assert (found.cause, found.details["lr"]) == ("learning_rate", 5e3)
+
+
 def test_stop_mode_without_a_replay_says_how_to_learn_more(tmp_path):
     error = stop(failing(mode="stop"), "wrapper", tmp_path)
     assert (error.step, error.diagnosis.cause) == (ONSET, "unknown")
