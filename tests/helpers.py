@@ -1,13 +1,13 @@
 """A tiny regression job that runs the same way in a plain loop and under a Trainer."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import lightning.pytorch as pl
+import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
@@ -26,6 +26,9 @@ OPTIMIZERS = {
 }
 FUSED = partial(optim.AdamW, lr=3e-3, fused=True)
 ENTRIES = ["wrapper", "callback"]
+PROBE_RECOMPILES = pytest.mark.xfail(
+    reason="the probe adds hooks to an embedding whose id check was compiled away", strict=False
+)
 
 
 def make_model() -> nn.Sequential:
@@ -39,6 +42,29 @@ def make_model() -> nn.Sequential:
     )
 
 
+class Lookup(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(6, 4), nn.Linear(4, 1)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.table(ids))
+
+
+class CountingBackend:
+    """For `torch.compile`. Making one forgets what was compiled before."""
+
+    def __init__(self) -> None:
+        torch.compiler.reset()
+        self.graphs = 0
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: Any) -> Any:
+        self.graphs += 1
+        return graph.forward
+
+
+@cache
 def batch(index: int) -> tuple[torch.Tensor, torch.Tensor]:
     values = torch.randn(64, 5, generator=torch.Generator().manual_seed(index))
     return values[:, :4], 0.5 * values[:, :1] + values[:, 4:]
@@ -62,7 +88,16 @@ def state(model: nn.Module, *optimizers: optim.Optimizer) -> dict[str, Any]:
         [o.state.get(p, {}) for group in o.param_groups for p in group["params"]]
         for o in optimizers
     ]
-    return copy.deepcopy({"model": dict(model.state_dict()), "moments": moments})
+    return clone({"model": model.state_dict(), "moments": moments})
+
+
+def clone(tree: Any) -> Any:
+    """Several times faster than `copy.deepcopy`."""
+    if isinstance(tree, dict):
+        return {key: clone(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [clone(value) for value in tree]
+    return tree.detach().clone() if isinstance(tree, torch.Tensor) else tree
 
 
 def same(a: Any, b: Any) -> bool:

@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,10 @@ class Run(ABC):
 
     def release(self) -> None:
         """Lets go of the models, the optimizers and the snapshots."""
-        self.state = TrainingState()
+        self._take_up(TrainingState())
+
+    def _take_up(self, state: TrainingState) -> None:
+        self.state = state
         self.meter = Meter()
         self.inspector = Inspector(self.state, self.config)
         self.journal = Journal(self.recorder, self.state)
@@ -109,21 +111,15 @@ class Run(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is like a resume: it knows what the guard has learnt, and has no snapshots."""
-        state = self.state
-        own = {name: getattr(self, name) for name in ("config", "step", "policy", "recorder")}
+        kept = ("config", "step", "policy", "recorder", "scale", "state")
         # The default group cannot be copied, and is found again without being named.
         group = None if self.process_group is dist.group.WORLD else self.process_group
-        own |= {"scale": self.scale, "process_group": group, "save_checkpoint": None}
-        return {"own": own, "guarded": (state.optimizers, state.models, state.extras)}
+        own = {name: getattr(self, name) for name in kept}
+        return {**own, "process_group": group, "save_checkpoint": None}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(stored["own"])
-        self.release()
-        optimizers, models, extras = stored["guarded"]
-        for optimizer, model in zip_longest(optimizers, models):
-            self.state.add(optimizer, model)
-        for name, extra in extras.items():
-            self.state.register(name, extra)
+        vars(self).update(stored)
+        self._take_up(self.state)
 
     def _join_ranks(self) -> None:
         """The process group may be made after the optimizer, so it is looked up late."""

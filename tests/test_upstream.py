@@ -1,0 +1,120 @@
+"""Each test fails if torch or Lightning changes a private name that the guard relies on."""
+
+import warnings
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.fabric import Fabric
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import nn, optim
+
+from autoguard import upstream
+from tests.helpers import Job
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_foreach_norm_and_copy():
+    targets = [torch.zeros(4, dtype=torch.float16)]
+    upstream.foreach_copy(targets, [torch.full((4,), 2.0**15)])
+    assert upstream.foreach_norm(targets, 2, dtype=torch.float32)[0] == 2**16
+
+
+def test_version():
+    tensor = torch.ones(1)
+    assert upstream.version(tensor) < upstream.version(tensor.add_(1))
+
+
+def test_own_buffers():
+    module = nn.BatchNorm1d(2)
+    table = upstream.own_buffers(module)
+    module.running_mean = torch.ones(2)
+    assert table["running_mean"] is module.running_mean
+
+
+def test_mark_stepped():
+    optimizer = optim.SGD([torch.ones(1)])
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 1)
+    upstream.mark_stepped(optimizer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        scheduler.step()
+    assert caught == []
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_unscales_itself(fused):
+    assert upstream.unscales_itself(optim.AdamW([torch.ones(1)], fused=fused)) == fused
+
+
+def test_the_scalers_scale_and_stage():
+    param, scaler = nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = optim.SGD([param])
+    assert upstream.loss_scale(scaler) is None
+    scaler.scale(param).backward()
+    assert upstream.loss_scale(scaler) == 8 and upstream.gradients_are_scaled(scaler, optimizer)
+    scaler.unscale_(optimizer)
+    assert not upstream.gradients_are_scaled(scaler, optimizer)
+
+
+def test_gradient_hooks_and_inside_backward():
+    param, inside = nn.Parameter(torch.ones(())), [upstream.inside_backward()]
+    assert not upstream.has_gradient_hooks([param])
+    param.register_post_accumulate_grad_hook(lambda _: inside.append(upstream.inside_backward()))
+    param.square().backward()
+    assert upstream.has_gradient_hooks([param]) and inside == [False, True]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_has_optimizer_in_backward():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    params = [nn.Parameter(torch.ones(1))]
+    assert not upstream.has_optimizer_in_backward(params)
+    _apply_optimizer_in_backward(optim.SGD, params, {"lr": 0.1})
+    assert upstream.has_optimizer_in_backward(params)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_is_flat_shard(one_rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = nn.Linear(2, 2)
+    assert not upstream.is_flat_shard(model.weight)
+    sharded = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    assert all(map(upstream.is_flat_shard, sharded.parameters()))
+
+
+def test_joins_uneven_inputs(one_rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    assert not upstream.joins_uneven_inputs(model)
+    model.join()
+    assert upstream.joins_uneven_inputs(model)
+
+
+def test_unwrap():
+    optimizer = optim.SGD([torch.ones(1)])
+    stand_ins = LightningOptimizer(optimizer), Fabric(accelerator="cpu").setup_optimizers(optimizer)
+    assert all(upstream.unwrap(given) is optimizer for given in (optimizer, *stand_ins))
+
+
+@pytest.mark.parametrize(
+    "callback", [pl.callbacks.EMAWeightAveraging(), pl.callbacks.StochasticWeightAveraging(0.1)]
+)
+def test_averaged_model(callback):
+    module = pl.LightningModule()
+    callback.setup(pl.Trainer(accelerator="cpu", logger=False), module, "fit")
+    assert isinstance(upstream.averaged_model(callback), nn.Module)
+
+
+def test_logger_step(tmp_path):
+    job = Job(6, accumulate=2)
+    job.fit(tmp_path)
+    assert upstream.logger_step(job.trainer) == 3
