@@ -1,16 +1,17 @@
 """When the weights are damaged: since when, and is the learning rate to blame?"""
 
 from autoguard.decide.state import Channel, PolicyState
+from autoguard.predict.baseline import WINDOW
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import Finding
+from autoguard.predict.predictor import SLOW, Finding
 
 RELAPSE_STEPS = 100  # trouble this soon after a rollback is the same trouble
+RECURRENCE_STEPS = 1000  # and this soon, it is no accident
 MILD_CUT = 0.5
 RELAPSE_CUT = 0.3
 BLIND_CUT = 0.1  # when no rate has ever worked
 DEEPEST_CUT = 0.01  # unless the size of the updates asks for more
 RATE_JUMP = 3.0  # times the proven rate
-SLOW = (Finding.DRIFT, Finding.OVERHEATED, Finding.RUNAWAY)
 
 
 def relapses(state: PolicyState, step: int) -> int:
@@ -26,7 +27,11 @@ def onset(state: PolicyState, channel: Channel, finding: Finding, step: int) -> 
     """The last step before which the weights were sound. Damage comes before the loss shows it."""
     predictor = channel.predictor
     steps = [step - len(predictor.streak) - 1]
-    if finding in SLOW or channel.alert or predictor.rise > predictor.baseline.best.noise:
+    if (
+        finding in SLOW
+        or _forewarned(channel, step)
+        or predictor.rise > predictor.baseline.best.noise
+    ):
         steps.append(predictor.last_good)
     if predictor.heat.since is not None:
         steps.append(predictor.heat.since)
@@ -45,6 +50,11 @@ def is_sudden_fault(channel: Channel, finding: Finding, seen: Observation) -> bo
     return not (is_blow_up(channel) or predictor.heat.size > 1)
 
 
+def _forewarned(channel: Channel, step: int) -> bool:
+    """The risk was up before this run of bad steps began."""
+    return bool(channel.alert) and channel.alert_since < step - len(channel.predictor.streak)
+
+
 def is_blow_up(channel: Channel) -> bool:
     """The loss was already far too high when it went non-finite, or the rate had jumped."""
     predictor = channel.predictor
@@ -56,17 +66,19 @@ def rate_jumped(channel: Channel) -> bool:
     return 0 < RATE_JUMP * channel.ceiling.proven < channel.ceiling.rate
 
 
-def cut_for(channel: Channel, finding: Finding, relapsed: int) -> float | None:
+def cut_for(state: PolicyState, channel: Channel, finding: Finding, step: int) -> float | None:
     """The rate to cut to, measured from the last healthy rate; None if the rate is innocent."""
     predictor, rate, proven = channel.predictor, channel.ceiling.rate, channel.ceiling.proven
     hot = predictor.heat.since is not None
+    relapsed = relapses(state, step)
+    recurs = state.relapse is not None and step - state.relapse.step < RECURRENCE_STEPS
     if not proven:
-        to = rate * (RELAPSE_CUT if predictor.baseline.count > 8 else BLIND_CUT)
+        to = rate * (RELAPSE_CUT if predictor.baseline.count > WINDOW // 2 else BLIND_CUT)
     elif relapsed:
         to = min(rate, proven) * RELAPSE_CUT
     elif rate_jumped(channel):
         to = proven
-    elif finding in SLOW or channel.alert or rate > proven:
+    elif finding in SLOW or _forewarned(channel, step) or hot or recurs:
         to = min(rate, proven) * MILD_CUT
     else:
         return None

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 ABRUPT = 4.0  # a factor between two steps
 # A deep cut is for the group that was far too fast. The others lose at most this factor.
 BYSTANDER_CUT = 0.3
+# A rate just short of failure trains badly, so a deep cut is never wholly taken back.
+MOST_RELAXED = 3.0
 
 
 @dataclass(slots=True)
@@ -49,13 +51,15 @@ class Ceiling:
 
     Attributes:
         rate: The effective rate of the fastest group.
-        failures: The last two effective rates that had to be cut.
+        failed: The last effective rate that had to be cut.
+        limit: The most that the ceiling may be relaxed to.
     """
 
     groups: list[Group] = field(default_factory=list)
     rate: float = 0.0
     is_cut: bool = False
-    failures: list[float] = field(default_factory=list)
+    failed: float | None = None
+    limit: float = 0.0
 
     def follow(self, scheduled: Sequence[float]) -> None:
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
@@ -81,7 +85,10 @@ class Ceiling:
 
     def cut(self, to: float) -> None:
         """Brings the fastest group down to this rate."""
-        self.failures = [*self.failures[-1:], self.rate]
+        twice = self.failed is not None and self.rate <= 2 * self.failed
+        jumped = any(group.jumped for group in self.groups)  # that rate was never meant
+        self.limit = to if jumped else min(MOST_RELAXED * to, self.rate / (2 if twice else 1))
+        self.failed = self.rate
         bases = [min(group.rate, group.proven or group.rate) for group in self.groups]
         factor = max(to / (max(bases, default=0.0) or 1.0), BYSTANDER_CUT)
         for group, base in zip(self.groups, bases, strict=True):
@@ -94,8 +101,7 @@ class Ceiling:
     def relax(self, factor: float) -> bool:
         """Raises the ceiling, but not near a rate that has failed twice. Returns whether it did."""
         top = max((group.ceiling or 0.0 for group in self.groups), default=0.0)
-        if len(self.failures) > 1 and top:
-            factor = min(factor, min(self.failures) / 2 / top)
+        factor = min(factor, self.limit / top) if top else 1.0
         if factor <= 1.001 or all(group.scale == 1 for group in self.groups):
             return False
         for group in self.groups:

@@ -4,22 +4,24 @@ import math
 
 from autoguard.decide import blame, wording
 from autoguard.decide.budgets import SKIP_WINDOW
-from autoguard.decide.remedies import Remedies
-from autoguard.decide.state import Alert, Trial
 from autoguard.decide.plan import Plan
-from autoguard.predict import stats
+from autoguard.decide.remedies import Remedies
+from autoguard.decide.state import Alert
+from autoguard.decide.trial import Trial, Verdict
 from autoguard.predict.baseline import WINDOW
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import WILD_STREAK, Finding
+from autoguard.predict.predictor import FAR_SPANS, WILD_STREAK, Finding
 
 CALM_RISK, WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.25, 0.5, 0.7, 0.85
 TIGHT_CLIP = 3.0  # times the recent median norm
-RELAX_STEPS, RELAX_FACTOR = 200, 1.5
+RELAX_STEPS, RELAX_FACTOR = 150, 1.5
 # Wild batches are skipped for this long. A bad shard ends; a lasting change must be learnt.
-PATIENCE = 20
-HOLD_STEPS, SLOW_HOLD_STEPS = 3, 8  # a small rise takes more batches to tell from noise
+PATIENCE = 14
+LONG_PATIENCE, GARBAGE_SPANS = 32, 50.0  # no real change of data gives such a loss
+PLAINLY_WEIGHTS = (Finding.CORRUPT, Finding.LEAP, Finding.OVERHEATED)  # so no trial is needed
 SAME_BUG = 2  # rollbacks after which a fault with a known birthplace is taken for a bug
 RISING_SHIFTS = 4  # re-baselines, each to a higher loss, that make a divergence
+SAME_LEVEL = 0.5  # of the loss
 MOST_UNUSABLE = 40  # steps in a row
 
 
@@ -35,6 +37,8 @@ class Policy(Remedies):
         finding = channel.predictor.assess(seen, channel.ceiling.rate)
         if channel.waited is not None and finding is Finding.JUMP:
             finding = Finding.WILD  # the milder batches of a wild stretch
+        elif self._is_familiar(finding):
+            finding = Finding.NORMAL
         if finding is Finding.NORMAL or finding is Finding.SPIKE:
             self._train(finding)
         elif finding is Finding.OVERFLOW or finding is Finding.EMPTY:
@@ -58,7 +62,7 @@ class Policy(Remedies):
         channel.waited, channel.unusable = None, 0
         limit = predictor.baseline.peak_norm if finding is Finding.SPIKE else math.inf
         slow = predictor.accept(self.seen, channel.ceiling.rate)
-        if slow is not Finding.NORMAL:
+        if slow is not Finding.NORMAL and not self._is_familiar(slow):
             self._damaged(slow)
             return
         if channel.alert or predictor.risk >= WARN_RISK:
@@ -81,7 +85,7 @@ class Policy(Remedies):
             if waited >= WINDOW:
                 self.stand_down()
         elif channel.alert is Alert.WARNED:
-            if predictor.risk >= TIGHTEN_RISK and predictor.baseline.norms:
+            if predictor.risk >= TIGHTEN_RISK and predictor.baseline.norms and not predictor.streak:
                 self.tighten_clip(TIGHT_CLIP * predictor.baseline.recent.norm)
         elif waited >= WINDOW and predictor.risk >= CUT_RISK and predictor.is_worsening:
             why = wording.describe_risk(predictor)
@@ -99,7 +103,8 @@ class Policy(Remedies):
             self.note("warn", finding.value, f"{self.describe(finding)}; left the step alone")
 
     def _give_up_on_unusable(self, finding: Finding) -> None:
-        situation = f"{self.describe(finding)}, for {self.channel.unusable} steps in a row"
+        self.channel.predictor.streak.clear()  # it holds only the last part of this run of steps
+        situation = f"{self.describe(finding)} for {self.channel.unusable} steps in a row"
         self.stop("no_usable_steps", situation, "no_targets" if finding is Finding.EMPTY else None)
 
     def _reject(self, finding: Finding) -> None:
@@ -112,13 +117,15 @@ class Policy(Remedies):
                 return
         if channel.waited is not None:
             channel.waited += 1
-            if finding is Finding.WILD and channel.waited >= PATIENCE:
-                self._accept_shift(self.seen.loss or 0.0)
+            loss = self.seen.loss or 0.0
+            patience = LONG_PATIENCE if loss > channel.predictor.line(GARBAGE_SPANS) else PATIENCE
+            if finding is Finding.WILD and channel.waited >= patience:
+                self._accept_shift(loss)
                 return
         elif self.seen.origin not in ("bad_input", "ids_out_of_range"):
             skips = state.budgets.recent_skips(step)
             many = len(skips) >= max(self.skip_budget / 2, WILD_STREAK)
-            tested = state.relapse is not None and step - state.relapse.step < SKIP_WINDOW
+            tested = state.last_rollback is not None and step - state.last_rollback < SKIP_WINDOW
             if len(channel.predictor.streak) >= WILD_STREAK or (many and not tested):
                 self._damaged(finding, since=skips[0] if many else step)
                 return
@@ -140,7 +147,7 @@ class Policy(Remedies):
         onset = min(blame.onset(state, channel, finding, seen.step), since or seen.step)
         target = self.ledger.before(onset, seen.step)
         bug = blame.is_sudden_fault(channel, finding, seen)
-        cut_to = None if bug else blame.cut_for(channel, finding, relapsed)
+        cut_to = None if bug else blame.cut_for(state, channel, finding, seen.step)
         non_finite = finding in (Finding.NON_FINITE, Finding.CORRUPT)
         cause = None if non_finite and not blame.is_blow_up(channel) else "unknown"
         if self.config.mode == "stop":
@@ -156,78 +163,52 @@ class Policy(Remedies):
             self.stop("rollback_too_far", situation, cause)
         elif state.budgets.rollbacks > self.config.max_rollbacks - 1:
             self.stop("rollback_budget", f"{why}, and the rollbacks are spent", cause)
-        elif finding in (Finding.CORRUPT, Finding.OVERHEATED) or not self._can_try(finding):
+        elif finding in PLAINLY_WEIGHTS or (seen.loss is None and not non_finite):
             self.roll_back(target, finding, why)
             self.uphold(target.step, cut_to, finding.value, "the rate is the likely cause")
         else:
-            trial = self._trial_for(finding, target.loss(seen.channel), cut_to)
+            trial = Trial.open(seen.channel, finding, channel.predictor, target.loss(seen.channel))
+            trial.cut_to = cut_to
             self.roll_back(target, finding, why, trial)
 
-    def _can_try(self, finding: Finding) -> bool:
-        return self.seen.loss is not None or finding is Finding.NON_FINITE
-
-    def _trial_for(self, finding: Finding, expected: float | None, cut_to: float | None) -> Trial:
-        predictor, slow = self.channel.predictor, finding in blame.SLOW
-        base = predictor.baseline
-        losses = [loss for loss in predictor.streak if loss is not None]
-        live = base.recent.loss if slow else stats.median(losses) if losses else None
-        expected = base.best.loss if expected is None else expected
-        # Halfway to the trouble, but a wild loss must not raise the bar to its own level.
-        margin = base.span if live is None else min((live - base.best.loss) / 2, base.span)
-        line = expected + max(margin, base.best.noise)
-        if live is not None and predictor.heat.since is None and not slow:
-            line = min(line, live)  # old weights that do no better are no cure
-        return Trial(
-            channel=self.seen.channel,
-            reason=finding.value,
-            steps=SLOW_HOLD_STEPS if slow else HOLD_STEPS,
-            line=line,
-            live_loss=live,
-            wild=finding in (Finding.WILD, Finding.NON_FINITE),
-            cut_to=cut_to,
-            depth=self.state.budgets.depth,
-            predictors=[channel.predictor for channel in self.state.channels],
-        )
-
     def _judge(self, trial: Trial) -> None:
-        """If the loss is as bad on trusted weights, the data changed and the weights are innocent."""
-        seen = self.seen
+        seen, ledger = self.seen, self.ledger
         self.plan.update = False
         if seen.corrupt:  # the snapshot itself is bad
-            self.state.trial = self.ledger.stash = None
-            del self.ledger.entries[-1:]
+            self.state.trial = ledger.stash = None
+            del ledger.entries[-1:]
             self._damaged(Finding.CORRUPT)
             return
-        if seen.channel != trial.channel:
-            return
-        values = (seen.loss, None if seen.overflow else seen.grad_norm)
-        finite = all(value is None or math.isfinite(value) for value in values)
-        if finite:
-            trial.losses.append(seen.loss or 0.0)
-        held = stats.median(trial.losses) if trial.losses else math.nan
-        still_wild = trial.wild and seen.loss is not None and seen.loss > trial.line
-        if trial.wild and (still_wild or not finite):
-            self.undo_rollback(trial, seen.loss if still_wild else math.nan)
-            self.channel.waited = WILD_STREAK + len(trial.losses)
-        elif not finite:
-            self._skip(Finding.NON_FINITE, self.describe(Finding.NON_FINITE))
-        elif len(trial.losses) < trial.steps:
-            return
-        elif seen.loss is not None and held > trial.line:
-            self.undo_rollback(trial, held)
-            self._accept_shift(held)
-        else:
-            self.state.trial = self.ledger.stash = None
-            why = "the restored weights did well on fresh batches, so the rate is the likely cause"
-            to_step = self.ledger.entries[-1].step if self.ledger.entries else seen.step
-            self.uphold(to_step, trial.cut_to, trial.reason, why)
+        match trial.hear(seen, trial.predictors[trial.channel].line(FAR_SPANS)):
+            case Verdict.BAD_BATCH:
+                self._skip(Finding.NON_FINITE, self.describe(Finding.NON_FINITE))
+            case Verdict.BAD_STRETCH:
+                self.undo_rollback(trial, seen.loss)
+                self.channel.waited = WILD_STREAK + len(trial.losses)
+            case Verdict.NEW_DATA:
+                self.undo_rollback(trial, trial.held)
+                self._accept_shift(trial.held)
+            case Verdict.BAD_WEIGHTS:
+                self.state.trial = ledger.stash = None
+                why = "the restored weights did well on fresh batches"
+                to_step = ledger.entries[-1].step if ledger.entries else seen.step
+                self.uphold(to_step, trial.cut_to, trial.reason, why)
+
+    def _is_familiar(self, finding: Finding) -> bool:
+        """Data that alternates between easy and hard is not put on trial every time."""
+        limit, loss = self.channel.familiar_loss, self.seen.loss
+        if finding not in (Finding.JUMP, Finding.DRIFT) or limit is None or loss is None:
+            return False
+        return loss <= limit and not blame.rate_jumped(self.channel)
 
     def _accept_shift(self, loss: float) -> None:
         """A new level is a change of data. One after another, with no fall between, is not."""
         state, base = self.state, self.channel.predictor.baseline
-        recovered = bool(state.shifts) and base.gain > abs(state.shifts[-1]) / 4
-        rising = bool(state.shifts) and loss > state.shifts[-1] + abs(state.shifts[-1]) / 2
-        state.shifts = [*state.shifts, loss] if rising and not recovered else [loss]
+        last = state.shifts[-1] if state.shifts else math.nan
+        recovered, rose = base.gain > abs(last) / 4, loss > last + SAME_LEVEL * abs(last)
+        if recovered and abs(loss - last) <= SAME_LEVEL * abs(last):
+            self.channel.familiar_loss = max(loss, last) + SAME_LEVEL * abs(last)
+        state.shifts = [*state.shifts, loss] if rose and not recovered else [loss]
         if len(state.shifts) >= RISING_SHIFTS:
             situation = (
                 f"the loss rose to a new level {RISING_SHIFTS} times, on trusted weights too"

@@ -8,7 +8,8 @@ from autoguard.decide import blame, history, wording
 from autoguard.decide.budgets import SKIP_WINDOW, Budgets
 from autoguard.decide.ledger import PROBATION, Entry, Ledger
 from autoguard.decide.plan import Plan, Stop
-from autoguard.decide.state import Alert, Channel, PolicyState, Relapse, Trial
+from autoguard.decide.state import Alert, Channel, PolicyState, Relapse
+from autoguard.decide.trial import Trial
 from autoguard.predict import heat
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Finding, Predictor
@@ -25,11 +26,13 @@ class Remedies:
         self.config = config
         self.state = state or PolicyState()
         self.ledger = Ledger(config.max_rollback_steps)
+        self.interval = min(config.snapshot_interval, max(config.max_rollback_steps // 2, 1))
+        self.caution = config.sensitivity**-0.5
         self.skip_budget = int(config.max_skip_share * SKIP_WINDOW)
         self.seen, self.channel, self.plan = Observation(0, None, None), Channel(), Plan()
         self._before: tuple[float, float | None] = 0.0, None
         for channel in self.state.channels:
-            channel.predictor.caution = 1 / config.sensitivity
+            channel.predictor.caution = self.caution
 
     # What the engine asks.
 
@@ -38,7 +41,7 @@ class Remedies:
         self._channel(channels - 1)
         self.ledger = Ledger(self.config.max_rollback_steps)
         due = self.state.next_snapshot
-        key = history.anchor(self.state, self.ledger, step, self.config.snapshot_interval)
+        key = history.anchor(self.state, self.ledger, step, self.interval)
         self.state.next_snapshot = due or self.state.next_snapshot
         return key
 
@@ -54,9 +57,12 @@ class Remedies:
 
     @property
     def audit_due(self) -> bool:
-        """The state must be checked before a snapshot of it is trusted."""
+        """The state is checked before a snapshot of it is trusted, and after a wild step."""
         entry = history.on_probation(self.ledger)
-        return entry is not None and entry.calm == PROBATION - 1
+        ending = entry is not None and entry.calm == PROBATION - 1
+        return ending or any(
+            decision.reason == Finding.WILD.value for decision in self.plan.decisions
+        )
 
     @property
     def overflows_persist(self) -> bool:
@@ -85,7 +91,8 @@ class Remedies:
             self.note("skip", finding.value, f"{why}; skipped the step")
 
     def clip(self, limit: float, finding: Finding) -> None:
-        reason, why = finding.value, self.describe(Finding.SPIKE)
+        reason, why = finding.value, f"the gradient norm was {number(self.seen.grad_norm or 0.0)}"
+        why = self.describe(finding) if finding is Finding.SPIKE else why
         if self.config.mode == "stop":
             self.note("warn", reason, why)
             return
@@ -141,7 +148,8 @@ class Remedies:
         calm, state.calm_since = self.seen.step - state.calm_since, self.seen.step
         if not state.budgets.recent_skips(self.seen.step):
             state.tried.clear()
-        if any([channel.ceiling.relax(factor) for channel in state.channels]):  # noqa: C419
+        cool = (c for c in state.channels if c.predictor.heat.size * factor <= heat.COOL)
+        if sum(channel.ceiling.relax(factor) for channel in cool):
             message = (
                 f"{calm} calm steps; raised the learning rate to {self.channel.ceiling.rate:.3g}"
             )
@@ -160,12 +168,15 @@ class Remedies:
         )
         ledger.drop_after(target)
         if trial is not None:
+            trial.depth = state.budgets.depth
+            trial.predictors = [channel.predictor for channel in state.channels]
             self.plan.stash = ledger.stash = ledger.new_key(step, keep=target)
             state.trial = trial
             message = f"holding the restored weights still for {trial.steps} batches, to test them"
             self.note("hold", "testing_weights", message, steps=trial.steps)
         self.plan.restore, self.plan.update = target.key, False
         state.budgets.rollbacks += 1
+        state.last_rollback = step
         self._set_depth(target.depth)
         for index, channel in enumerate(state.channels):
             known = index < len(target.predictors)
@@ -198,16 +209,19 @@ class Remedies:
         self.note("undo_rollback", "data_changed", message, restored_steps=restored)
 
     def rebaseline(self, loss: float) -> None:
-        state, usual = self.state, self.channel.predictor.baseline.best.loss
-        message = (
-            f"the loss moved from {number(usual)} to {number(loss)} for good; took that as normal"
-        )
-        self.note("rebaseline", "data_changed", message)
-        self.plan.update = False
+        state, old = self.state, self.channel.predictor.baseline
         self.start_afresh()
+        if old.top_norm and not self.channel.predictor.adversarial:
+            # The first gradients of new data can be large enough to kill a network.
+            self._move_to(Alert.TIGHTENED)
+            self.channel.clip_norm = old.top_norm
+        moved = f"the loss moved from {number(old.best.loss)} to {number(loss)} for good"
+        self.note(
+            "rebaseline", "data_changed", f"{moved}; took that as normal", old_loss=old.best.loss
+        )
+        self.plan.update = False
         state.anchor_depth = state.budgets.depth
-        interval = self.config.snapshot_interval
-        self.plan.snapshot = history.anchor(state, self.ledger, self.seen.step + 1, interval)
+        self.plan.snapshot = history.anchor(state, self.ledger, self.seen.step + 1, self.interval)
 
     def start_afresh(self) -> None:
         for channel in self.state.channels:
@@ -245,8 +259,9 @@ class Remedies:
             and state.budgets.depth >= state.next_snapshot
             and not history.on_probation(self.ledger)
         ):
-            interval = self.config.snapshot_interval
-            self.plan.snapshot = history.record(state, self.ledger, self.seen.step + 1, interval)
+            self.plan.snapshot = history.record(
+                state, self.ledger, self.seen.step + 1, self.interval
+            )
 
     @property
     def window(self) -> int:
@@ -289,7 +304,7 @@ class Remedies:
         return channels[index]
 
     def _predictor(self) -> Predictor:
-        return Predictor(1 / self.config.sensitivity, adversarial=len(self.state.channels) > 1)
+        return Predictor(self.caution, adversarial=len(self.state.channels) > 1)
 
     def _move_to(self, alert: Alert) -> None:
         self.channel.alert, self.channel.alert_since = alert, self.seen.step
@@ -297,7 +312,7 @@ class Remedies:
     def _set_depth(self, depth: int) -> None:
         state = self.state
         state.budgets.depth = depth
-        state.next_snapshot = depth + min(history.FIRST_INTERVAL, self.config.snapshot_interval)
+        state.next_snapshot = depth + min(history.FIRST_INTERVAL, self.interval)
 
     def _cause_of_wild_step(self) -> str:
         channel = self.channel

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from autoguard.decide.budgets import Budgets
 from autoguard.decide.ceiling import Ceiling
+from autoguard.decide.trial import Trial
 from autoguard.predict.predictor import Predictor
 
 
@@ -25,6 +26,7 @@ class Channel:
         clip_norm: The tightened clip norm, if there is one.
         waited: Steps skipped in a row since the data was found to be at fault; None otherwise.
         unusable: Overflows or empty batches in a row. Each is harmless, but not for ever.
+        familiar_loss: The data has twice been the cause of a loss this high, so it is no alarm.
     """
 
     predictor: Predictor = field(default_factory=Predictor)
@@ -34,35 +36,7 @@ class Channel:
     clip_norm: float | None = None
     waited: int | None = None
     unusable: int = 0
-
-
-@dataclass(slots=True)
-class Trial:
-    """A rollback on trial: updates are held while fresh batches meet the restored weights.
-
-    Attributes:
-        channel: Whose loss is judged.
-        reason: Why the rollback was made.
-        steps: The most batches that are tried.
-        line: A held loss above this is as bad as before: the data has changed.
-        live_loss: The loss on the weights that were set aside; None if it was not finite.
-        wild: The batches were too wild to train on.
-        cut_to: The rate to cut to if the weights were at fault.
-        depth: The depth of the weights that were set aside.
-        predictors: Their statistics.
-        losses: The held losses so far.
-    """
-
-    channel: int
-    reason: str
-    steps: int
-    line: float
-    live_loss: float | None
-    wild: bool
-    cut_to: float | None
-    depth: int
-    predictors: list[Predictor]
-    losses: list[float] = field(default_factory=list)
+    familiar_loss: float | None = None
 
 
 @dataclass(slots=True)
@@ -77,6 +51,7 @@ class Relapse:
 @dataclass(slots=True)
 class PolicyState:
     """Attributes:
+    last_rollback: Its step, whether it stood or not.
     calm_since: The step of the last heavy remedy or relaxation.
     next_snapshot: The depth at which the next snapshot is due.
     anchor_depth: The depth at the last re-baseline; snapshots come faster soon after one.
@@ -89,6 +64,7 @@ class PolicyState:
     budgets: Budgets = field(default_factory=Budgets)
     trial: Trial | None = None
     relapse: Relapse | None = None
+    last_rollback: int | None = None
     calm_since: int = 0
     next_snapshot: int = 0
     anchor_depth: int = 0

@@ -6,15 +6,15 @@ from typing import Any
 from autoguard.decide.state import Channel
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Finding, Predictor
-from autoguard.record.text import count, number
+from autoguard.record.text import number
 
 REMEDIES = {
-    "skip": "skipped {} step",
-    "clip": "clipped {} step",
-    "tighten_clip": "tightened the clip norm {} time",
-    "lower_lr": "cut the learning rate {} time",
-    "rollback": "rolled back {} time",
-    "rebaseline": "accepted a new level of the loss {} time",
+    "skip": "skipped a step",
+    "clip": "clipped a step",
+    "tighten_clip": "tightened the clip norm",
+    "lower_lr": "cut the learning rate",
+    "rollback": "rolled back",
+    "rebaseline": "accepted a new level of the loss",
 }
 
 
@@ -42,6 +42,10 @@ def describe(finding: Finding, seen: Observation, predictor: Predictor) -> str:
             return "the loss was NaN with a zero gradient, as when every label is masked"
         case Finding.CORRUPT:
             return "the weights or the optimizer state held a non-finite value"
+        case Finding.LEAP:
+            return (
+                f"the weights grew {number((seen.weight_norm or 0.0) / base.weight_norm)}x at once"
+            )
         case Finding.WILD | Finding.JUMP:
             high = f", and high{streak}," if streak else ""
             return f"the loss was {number(loss)}{high} against a usual {number(base.best.loss)}"
@@ -73,8 +77,12 @@ def describe_risk(predictor: Predictor) -> str:
         "overflows": f"{predictor.overflows:.0%} of steps overflowed",
     }
     signals = predictor.signals
+    if len(predictor.streak) > 1:
+        high = f"the loss has been far above its usual {number(best.loss)}"
+        return f"{high} for {len(predictor.streak)} steps (risk {predictor.risk:.2f})"
     strongest = sorted((name for name in signals if signals[name]), key=lambda n: -signals[n])
-    return f"{' and '.join(words[name] for name in strongest[:2])} (risk {predictor.risk:.2f})"
+    text = " and ".join(words[name] for name in strongest[:2]) or "the last steps were suspect"
+    return f"{text} (risk {predictor.risk:.2f})"
 
 
 def describe_cut(channel: Channel) -> str:
@@ -85,7 +93,5 @@ def describe_cut(channel: Channel) -> str:
 
 
 def remedies(tried: dict[str, int]) -> list[str]:
-    used = (
-        (REMEDIES[action].split(" {} "), n) for action, n in tried.items() if action in REMEDIES
-    )
-    return [f"{verb} {count(n, noun)}" for (verb, noun), n in used]
+    used = {REMEDIES[action]: times for action, times in tried.items() if action in REMEDIES}
+    return [f"{what} {'once' if times == 1 else f'{times} times'}" for what, times in used.items()]

@@ -7,8 +7,10 @@ from autoguard.predict import stats
 WINDOW = 24  # steps in "recent": its median is good to a quarter of the noise
 HISTORY = 2 * WINDOW
 FIRST_STEPS = 5  # their median loss stands for the untrained model
+FIRST_OUTLIER = 20.0  # times that median: the first batch is unchecked, and may be a freak
 STRIDE = 8  # steps between summaries, once the window is full
 PEAK_DECAY = 0.99  # a step: a peak is half forgotten in 70 steps
+LUCKY_RISE = 1.25
 HIGH_QUANTILE = 0.85
 # Steps over which the best is forgotten, so that one lucky stretch is no standard for ever. An old
 # run forgets more slowly, as its failures are slower too.
@@ -43,6 +45,7 @@ class Baseline:
         peak_loss: The largest recent loss; it fades.
         peak_norm: The largest recent norm; it fades.
         top_norm: The largest norm that the run has ever taken in its stride.
+        weight_norm: The size of the weights when it was last measured.
     """
 
     count: int = 0
@@ -57,6 +60,7 @@ class Baseline:
     peak_loss: float = 0.0
     peak_norm: float = 0.0
     top_norm: float = 0.0
+    weight_norm: float = 0.0
 
     @property
     def gain(self) -> float:
@@ -69,8 +73,8 @@ class Baseline:
         best = self.best
         return max(abs(self.start_loss), abs(best.loss), self.gain, 3 * best.noise)
 
-    def add(self, loss: float | None, norm: float | None, rate: float) -> bool:
-        """Returns whether the summaries were renewed."""
+    def add(self, loss: float | None, norm: float | None, rate: float, suspect: bool) -> bool:
+        """Returns whether the summaries were renewed. A suspect step sets no standard."""
         self.count += 1
         if loss is not None:
             self.losses.append(loss)
@@ -83,12 +87,13 @@ class Baseline:
             return False
         del self.losses[:-HISTORY], self.norms[:-HISTORY]
         self._summarise(rate)
-        self._follow_best()
+        if not suspect:
+            self._follow_best()
         return True
 
     def forget_norms(self) -> None:
         self.norms.clear()
-        self.peak_norm = self.top_norm = 0.0
+        self.peak_norm = self.top_norm = self.weight_norm = 0.0
         for summary in (self.recent, self.best, self.best_at_top_rate):
             summary.norm = summary.high_norm = 0.0
 
@@ -105,13 +110,17 @@ class Baseline:
 
     def _follow_best(self) -> None:
         recent, best = self.recent, self.best
-        if self.count <= FIRST_STEPS:
-            self.start_loss = self.start_loss if self.count % 2 == 0 else recent.loss
-            self.best = replace(recent, loss=min(recent.loss, self.start_loss))
+        if 0 < len(self.losses) <= FIRST_STEPS:
+            first = min(self.losses[0], recent.loss + FIRST_OUTLIER * abs(recent.loss))
+            self.start_loss, self.best = max(first, recent.loss), replace(recent)
         elif not self.losses:  # with no loss to go by, the norm is judged against its own past
-            self._fade(WINDOW / MIN_MEMORY)
-        elif recent.loss <= best.loss:
+            self._fade(STRIDE / max(MIN_MEMORY, self.count / 2))
+        elif recent.loss + max(recent.noise - best.noise, 0.0) <= best.loss:
+            # A rising norm is healthy while the loss truly falls. A lucky low excuses little.
             self.best = replace(recent)
+            if best.norm and best.loss - recent.loss < recent.noise / 4:
+                self.best.norm = min(recent.norm, LUCKY_RISE * best.norm)
+                self.best.high_norm = min(recent.high_norm, LUCKY_RISE * best.high_norm)
         elif (
             2 * best.rate < recent.rate <= self.top_rate and self.best_at_top_rate.loss > best.loss
         ):
@@ -123,6 +132,7 @@ class Baseline:
                 best.noise = recent.noise
         if len(self.norms) <= FIRST_STEPS or not self.best.norm:
             self.best.norm, self.best.high_norm = recent.norm, recent.high_norm
+            self.peak_norm = self.top_norm = min(self.top_norm, FIRST_OUTLIER * recent.norm)
         self.top_rate = max(self.top_rate, recent.rate)
         if recent.rate >= self.top_rate / 2:
             self.best_at_top_rate = replace(self.best)

@@ -17,6 +17,7 @@ class Observation:
         channel: Which of the guard's optimizers is stepping.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
         update_size: |change| / |weights| of this optimizer's last update, if it was sampled.
+        weight_norm: The size of the weights, at the steps where the state was checked.
         regrouped: Parameters were added or unfrozen, so the norm may settle at a new level.
         origin: The cause that an inspection found for a non-finite value.
         corrupt: The weights or the optimizer state hold a non-finite value.
@@ -29,6 +30,7 @@ class Observation:
     channel: int = 0
     overflow: bool = False
     update_size: float | None = None
+    weight_norm: float | None = None
     regrouped: bool = False
     origin: str | None = None
     corrupt: bool = False

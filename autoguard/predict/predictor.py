@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import pairwise
 
 from autoguard.predict import stats
 from autoguard.predict.baseline import FIRST_STEPS, WINDOW, Baseline
-from autoguard.predict.heat import HOT, SAFE, Heat
+from autoguard.predict.heat import COOL, HOT, Heat
 from autoguard.predict.observation import Observation
 
 # The early signals. The benchmark takes each one out in turn, to show that it earns its place.
@@ -20,15 +21,21 @@ HIGH_GAIN_SHARE, HIGH_SIGMAS, HIGH_OWN_SHARE = 0.25, 5.0, 0.15
 # A drift has given back this share. Smaller ones are not worth a rollback.
 DRIFT_GAIN_SHARE = 0.015
 NORM_RISE = 3.0  # times the norm at the best loss: healthy norms wander by two
+# Where a loss is a weaker witness: one that can be negative, or that has no history yet.
+STRONG_NORM_RISE = 10.0
+WEIGHT_LEAP = 10.0  # times the size of the weights at the last check
+VIOLENT = 0.2  # an update size that leaves little of the initialisation
 RATE_RISE = 1.25  # times the rate at the best loss
 SPIKE = 8.0  # times the largest recent norm
 HARD_BATCH_SPIKE = 3.0  # times the largest norm ever, when a high loss explains the gradient
 FIRST_SPIKE = 300.0  # zero-initialised layers make the first norms tiny
 RUNAWAY_NORM = 30.0  # with no loss to go by
 WILD_STREAK, HIGH_STREAK = 3, 5  # steps
+STREAK_DOUBT = 0.75  # what each step of a streak leaves of the chance that all is well
 # A loss below this share of its span has too little left to lose for its swings to matter.
 STAKE = 0.1
-ROUTINE_OVERFLOWS = 0.1  # share of steps; a scaler in balance overflows once in 2,000
+ADVERSARIAL_STAKE = 0.4  # each side of a game keeps changing the other's loss and norm
+ROUTINE_OVERFLOWS = 0.05  # share of steps; a scaler in balance overflows once in 2,000
 OVERFLOW_MEMORY = 0.02
 
 
@@ -40,10 +47,14 @@ class Finding(Enum):
     WILD = "outlier_batch"
     SPIKE = "gradient_spike"
     CORRUPT = "non_finite_state"
+    LEAP = "weights_leapt"
     JUMP = "loss_jump"
     DRIFT = "loss_drift"
     OVERHEATED = "oversized_updates"
     RUNAWAY = "runaway_norm"
+
+
+SLOW = (Finding.DRIFT, Finding.OVERHEATED, Finding.RUNAWAY)
 
 
 @dataclass(slots=True)
@@ -51,7 +62,7 @@ class Predictor:
     """`assess` each step, then `accept` it unless it is rejected.
 
     Attributes:
-        caution: Multiplies the thresholds: the inverse of the sensitivity.
+        caution: Multiplies the thresholds: it falls as the sensitivity rises.
         adversarial: The loss is one side of a game, and may rise in a healthy run.
         streak: The losses of the current run of suspect steps; non-finite ones as None.
         streak_norm: The largest norm among them.
@@ -83,6 +94,8 @@ class Predictor:
             self.heat.add(seen.step, seen.update_size, rate)
         if seen.corrupt:
             return Finding.CORRUPT
+        if seen.weight_norm is not None and self._weights_leapt(seen.weight_norm):
+            return Finding.LEAP
         if base.count > FIRST_STEPS:  # a scaler begins by overflowing until it finds its level
             self.overflows += OVERFLOW_MEMORY * (seen.overflow - self.overflows)
         if loss is not None and not math.isfinite(loss):
@@ -91,13 +104,14 @@ class Predictor:
             return self._suspect(Finding.NON_FINITE, None, None)
         norm = None if seen.overflow else norm
         if loss is not None and base.losses and loss > self.high_line:
-            if loss > self.line(WILD_SPANS) and self._norm_rose(norm):
+            if loss > self.line(WILD_SPANS) and self._norm_rose(norm, base.count < FIRST_STEPS):
                 return self._suspect(Finding.WILD, loss, norm)
             self._suspect(Finding.NORMAL, loss, norm)
             if self._has_jumped(rate):
                 return Finding.JUMP
         elif self.streak:
             self.streak, self.streak_norm = [], 0.0
+            self._update_risk()
         if seen.overflow:
             return Finding.OVERFLOW
         spiked = norm is not None and self._is_spike(loss, norm)
@@ -110,15 +124,15 @@ class Predictor:
         if self.spikes:  # a lone spike teaches nothing; a lasting one is let in by degrees
             norm = 2 * base.peak_norm if self.spikes > 1 else None
         best_before = base.best.loss
-        if not base.add(seen.loss, norm, rate):
+        if not base.add(seen.loss, norm, rate, suspect=0 < len(self.streak) <= HIGH_STREAK):
             return Finding.NORMAL
         if base.best.loss < best_before:
-            self.heat.note_progress()
+            self.heat.note_progress(seen.step, rate)
         if self.rise <= base.best.noise / 2 and not self.streak:
             self.last_good = seen.step - min(base.count, WINDOW // 2) + 1
-        if base.count < WINDOW // 2:
-            return Finding.NORMAL
         self._update_risk()
+        if base.count < WINDOW // 2:
+            return Finding.OVERHEATED if self._starts_violently(rate) else Finding.NORMAL
         return self._slow_finding(rate)
 
     @property
@@ -152,11 +166,23 @@ class Predictor:
     def _suspect(self, finding: Finding, loss: float | None, norm: float | None) -> Finding:
         self.streak = [*self.streak[1 - WINDOW :], loss]
         self.streak_norm = max(self.streak_norm, norm or 0.0)
+        if finding is not Finding.NORMAL or (self._norm_rose(self.streak_norm) and not self.adversarial):
+            self.risk = max(self.risk, 1 - STREAK_DOUBT ** len(self.streak))
         return finding
 
-    def _norm_rose(self, norm: float | None) -> bool:
+    def _norm_rose(self, norm: float | None, strongly: bool = False) -> bool:
         """True where there is no norm to say otherwise."""
-        return not norm or norm > NORM_RISE * self.baseline.best.norm
+        factor = STRONG_NORM_RISE if strongly or self.baseline.signed else NORM_RISE
+        return not norm or norm > factor * self.baseline.best.norm
+
+    def _weights_leapt(self, size: float) -> bool:
+        """One huge weight may spoil only the few batches that use it."""
+        base = self.baseline
+        if 0 < self.caution * WEIGHT_LEAP * base.weight_norm < size:
+            return True
+        if base.count > WINDOW // 2:  # weights that start near zero grow by any factor
+            base.weight_norm = size
+        return False
 
     def _is_spike(self, loss: float | None, norm: float) -> bool:
         base = self.baseline
@@ -178,14 +204,17 @@ class Predictor:
         if len(losses) < HIGH_STREAK or self.adversarial or base.count < WINDOW // 2:
             return False
         if not base.norms:
-            return self._is_minimised
-        return witnessed or self._rate_is_new(rate) or self.heat.size > 2 * HOT
+            return self._is_minimised and base.gain > HIGH_SIGMAS * base.best.noise
+        return witnessed or (
+            not base.signed and (self._rate_is_new(rate) or self.heat.size > 2 * HOT)
+        )
 
     @property
     def _is_minimised(self) -> bool:
         """Whether this loss has shown that it falls when training goes well."""
         base = self.baseline
-        return not (self.adversarial or base.signed) and base.gain > HIGH_SIGMAS * base.best.noise
+        fell = base.gain > max(stats.level_margin(WINDOW) * base.best.noise, STAKE * base.span)
+        return fell and not (self.adversarial or base.signed)
 
     def _rate_is_new(self, rate: float) -> bool:
         base = self.baseline
@@ -203,7 +232,7 @@ class Predictor:
     def _update_risk(self) -> None:
         base, recent, best = self.baseline, self.baseline.recent, self.baseline.best
         chance = stats.spread_margin(WINDOW)
-        signals = {"overflows": max(self.overflows / ROUTINE_OVERFLOWS - 1, 0.0) / 2}
+        signals = {"overflows": min(stats.decades(self.overflows, ROUTINE_OVERFLOWS), 0.6)}
         if "norm_trend" in SIGNALS:
             # The upper quantile moves first when norms turn erratic.
             erratic = stats.decades(recent.high_norm, chance * best.high_norm)
@@ -211,14 +240,14 @@ class Predictor:
         if "loss_variance" in SIGNALS:
             signals["loss_variance"] = stats.decades(recent.noise, chance * best.noise)
         if base.count > WINDOW:
-            signals["update_size"] = min(stats.decades(self.heat.size, SAFE), 0.6)
-        if best.noise and not self.adversarial:
+            signals["update_size"] = min(stats.decades(self.heat.size, COOL), 0.6)
+        if best.noise and not (self.adversarial or base.signed):
             signals["loss_rise"] = min(stats.decades(self.rise, best.noise / 2), 0.6)
-        stake = 1.0
+        stake = ADVERSARIAL_STAKE if self.adversarial else 1.0
         if base.losses and base.span and not base.signed:
-            stake = min(recent.loss / (STAKE * base.span), 1.0)
-        self.signals = signals
-        self.risk = 1 - math.exp(-stake * sum(signals.values()) / self.caution)
+            stake *= min(recent.loss / (STAKE * base.span), 1.0)
+        self.signals = signals if base.count >= WINDOW // 2 else {}
+        self.risk = 1 - math.exp(-stake * sum(self.signals.values()) / self.caution)
 
     def _slow_finding(self, rate: float) -> Finding:
         base, best = self.baseline, self.baseline.best
@@ -229,19 +258,34 @@ class Predictor:
             return Finding.NORMAL
         if self.heat.size > self.caution * HOT and self._is_stalled_by(rate):
             return Finding.OVERHEATED
-        margin = max(stats.level_margin(WINDOW) * best.noise, DRIFT_GAIN_SHARE * base.gain)
+        noise = math.hypot(best.noise, base.recent.noise) / math.sqrt(2)
+        margin = max(stats.level_margin(WINDOW) * noise, DRIFT_GAIN_SHARE * base.gain)
         if self.rise <= self.caution * margin or self._improvement() > 0:
             return Finding.NORMAL
         at_stake = base.signed or base.recent.loss > STAKE * base.span
-        if at_stake and growth > self.caution * NORM_RISE:
+        if at_stake and growth > 1 + self.caution * (
+            (STRONG_NORM_RISE if base.signed else NORM_RISE) - 1
+        ):
             return Finding.DRIFT
         # A collapse is silent: the loss gives back much of its gain, and the norm falls.
         collapsing = self.heat.since is not None or self._rate_is_new(rate) or growth < 1 / 2
         large = self.rise > self.caution * HIGH_GAIN_SHARE / 2 * base.gain
         return Finding.DRIFT if collapsing and large and self._is_minimised else Finding.NORMAL
 
+    def _starts_violently(self, rate: float) -> bool:
+        """Updates that feed on each other: they grow huge, and throw the loss back to its start."""
+        base, size = self.baseline, self.heat.size
+        if size < max(self.caution * VIOLENT, NORM_RISE * self.heat.first * rate):
+            return False
+        if base.signed or self.adversarial or len(base.losses) <= FIRST_STEPS:
+            return False
+        thrown_back = max(base.losses[2:]) > base.start_loss - DRIFT_GAIN_SHARE * base.span
+        bounced = any(after > before for before, after in pairwise(base.losses[1:]))
+        return thrown_back and bounced and base.top_norm > SPIKE * min(base.norms, default=0.0)
+
     def _is_stalled_by(self, rate: float) -> bool:
         """The rate still climbs, and the loss, with much still to gain, no longer falls."""
         base = self.baseline
-        climbing = rate >= base.top_rate and rate > 2 * self.heat.safe_rate
-        return climbing and self.rise > 0 and self._improvement() < 0 and self._rate_is_new(rate)
+        climbing = rate >= base.top_rate and rate > 1.5 * self.heat.safe_rate
+        stalled = self.rise > 0 and self._improvement() < 0
+        return climbing and stalled and self._rate_is_new(rate)

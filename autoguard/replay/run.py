@@ -13,7 +13,7 @@ from autoguard.replay.history import Point
 
 
 def replay(points: Iterable[Point], config: GuardConfig) -> tuple[list[Decision], list[Metrics]]:
-    """The policy counts rows, however far apart they were logged; the results bear the file's steps."""
+    """The policy counts rows, however far apart; the results bear the file's step numbers."""
     points = list(points)
     policy = Observer(config.model_copy(update={"mode": "observe"}))
     policy.begin(0)
