@@ -75,6 +75,12 @@ def unwrap(optimizer: Any) -> Optimizer:
     return optimizer.optimizer if stand_in else optimizer
 
 
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part is. A compiled function that calls the model leaves no mark."""
+    marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")
+    return any(getattr(part, mark, None) is not None for part in model.modules() for mark in marks)
+
+
 def averaged_model(callback: object) -> nn.Module | None:
     """The weights that one of Lightning's EMA or SWA callbacks keeps."""
     return getattr(callback, "_average_model", None)

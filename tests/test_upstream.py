@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.utilities.compile import from_compiled
 from torch import nn, optim
 
 from autoguard import upstream
@@ -112,6 +113,14 @@ def test_averaged_model(callback):
     module = pl.LightningModule()
     callback.setup(pl.Trainer(accelerator="cpu", logger=False), module, "fit")
     assert isinstance(upstream.averaged_model(callback), nn.Module)
+
+
+def test_is_compiled():
+    wrapped, in_place = torch.compile(nn.Identity(), backend="eager"), nn.Identity()
+    in_place.compile(backend="eager")
+    whole = from_compiled(torch.compile(pl.LightningModule(), backend="eager"))
+    assert all(upstream.is_compiled(nn.Sequential(part)) for part in (wrapped, in_place, whole))
+    assert not upstream.is_compiled(pl.LightningModule())
 
 
 def test_logger_step(tmp_path):

@@ -289,7 +289,7 @@ class Engine(Run):
         self.meter.forget(channel)  # LBFGS's later evaluations
         self.inspector.end_step()
         if self._first_step is not None and self.step - self._first_step == ids.STEPS:
-            self._ids.retire()
+            self.ids.retire()
 
     def _halt(self, fault: Fault, situation: str) -> None:
         if self.config.mode == "observe":

@@ -61,7 +61,7 @@ class Run(ABC):
         self.inspector = Inspector(self.state, self.config)
         self.journal = Journal(self.recorder, self.state)
         self.actuator: Actuator | None = None  # None until the first step, and when observing
-        self._ids = ids.IdCheck(self._on_bad_ids)
+        self.ids = ids.IdCheck(self._on_bad_ids)
         self._bad_ids: Fault | None = None
         self._first_step: int | None = None
         self._versions: list[int] = []  # of the weights, when the buffers were last copied
@@ -74,7 +74,7 @@ class Run(ABC):
         """Returns the optimizer's channel."""
         setups.check(optimizer, model)
         if model is not None and model not in self.state.models:
-            self._ids.watch(model)
+            self.ids.watch(model)
         self._versions += [upstream.version(param) for param in parameters_of(optimizer)[:1]]
         return self.state.add(optimizer, model)
 
@@ -86,7 +86,7 @@ class Run(ABC):
     def finish(self, outcome: str = "finished") -> None:
         """Writes the summary and removes the hooks. A later step starts a new segment."""
         self.inspector.close()
-        self._ids.remove()
+        self.ids.remove()
         self.recorder.finish(self.step, outcome)
         self._versions = self._weight_versions()
         self._first_step = self.actuator = None

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
-import pytorch_lightning
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -21,13 +20,21 @@ from autoguard.integrations.lightning_averages import averages
 from autoguard.integrations.lightning_steps import Takeover
 from autoguard.record.types import Decision
 
+# `pytorch_lightning` comes with Lightning, and is a second copy of its classes. To a type
+# checker, every hook of one copy clashes with the other's.
+if TYPE_CHECKING:
+
+    class OldCallback: ...
+
+else:
+    from pytorch_lightning import Callback as OldCallback
+
 logger = logging.getLogger("autoguard")
 
 KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
 
 
-# `pytorch_lightning` comes with Lightning, and is a second copy of its classes.
-class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
+class AutoGuard(GuardCallback, pl.Callback, OldCallback):
     """Guards every optimizer of a `Trainer`: `Trainer(callbacks=[AutoGuard()])`.
 
     It works with both `lightning.pytorch` and `pytorch_lightning`.
@@ -62,6 +69,17 @@ class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
             setups.refuse(setups.XLA)
         if sum(isinstance(callback, AutoGuard) for callback in _callbacks(trainer)) > 1:
             raise ValueError("one AutoGuard guards every optimizer: remove the second")
+
+    def on_sanity_check_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """An id beyond an embedding's table shows here first, before any training step."""
+        # One of several ranks cannot stop alone, and a hook that comes and goes would recompile.
+        if trainer.world_size == 1 and not upstream.is_compiled(pl_module):
+            self._begin([], pl_module, _log_folder(trainer))
+            self._engine.save_checkpoint = lambda path: None  # there is no work to save yet
+            self._engine.ids.watch(pl_module)
+
+    def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._engine.ids.remove()
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         engine = self._engine
@@ -138,8 +156,8 @@ class AutoGuard(GuardCallback, pl.Callback, pytorch_lightning.Callback):
     def _detach(self, outcome: str) -> None:
         if self._takeover is not None:
             self._takeover.close()
-            self._takeover = self._engine.save_checkpoint = None
-            self._end(outcome)
+        self._takeover = self._engine.save_checkpoint = None
+        self._end(outcome)
 
     def _new_actions(self) -> list[str]:
         decisions, last = self._engine.recorder.decisions, self._logged_decision
@@ -160,7 +178,7 @@ def _may_clip_by_hand(module: pl.LightningModule) -> bool:
     )
 
 
-def _log_folder(trainer: pl.Trainer) -> str | None:
+def _log_folder(trainer: Any) -> str | None:
     folder = trainer.log_dir or trainer.default_root_dir  # collective
     if "://" in folder:
         logger.warning("autoguard: cannot append to a log in %s; pass a local log_path", folder)

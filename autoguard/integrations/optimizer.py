@@ -110,7 +110,7 @@ class GuardedOptimizer(Optimizer):
             scaler.unscale_(upstream.unwrap(self))
         return self._engine.clip_for_user(self._channel, max_norm)
 
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Closure | None = None, *, loss: Tensor | float | None = None, **kwargs: Any
     ) -> Any:
         """Applies the update, unless the guard decides otherwise. Returns the closure's result.
@@ -167,14 +167,14 @@ class GuardedOptimizer(Optimizer):
         self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != STATE_KEY})
 
     # Properties, because `load_state_dict` replaces these objects.
-    param_groups = property(  # type: ignore[assignment]
+    param_groups = property(
         lambda self: self._inner.param_groups,
         lambda self, groups: setattr(self._inner, "param_groups", groups),
     )
-    state = property(  # type: ignore[assignment]
+    state = property(
         lambda self: self._inner.state, lambda self, state: setattr(self._inner, "state", state)
     )
-    defaults = property(  # type: ignore[assignment]
+    defaults = property(
         lambda self: self._inner.defaults,
         lambda self, defaults: setattr(self._inner, "defaults", defaults),
     )

@@ -16,7 +16,7 @@ fused_or_plain = pytest.mark.parametrize(
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "fp16"])
 @fused_or_plain
 def test_idle_means_identical(entry, optimizer, precision, tmp_path):
-    make = partial(Job, 15, optimizer, precision=precision)
+    make = partial(Job, 10, optimizer, precision=precision, keep_history=False)
     guarded = make().run(entry, tmp_path)
     assert guarded.guard.decisions == []
     assert same(guarded.end, make().run(entry, tmp_path, guarded=False).end)

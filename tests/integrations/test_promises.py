@@ -20,7 +20,7 @@ DECAY = partial(lr_scheduler.ExponentialLR, gamma=0.99)
 @every_optimizer
 def test_idle_means_identical(entry, optimizer, tmp_path):
     plain, guarded = (
-        Job(20, optimizer, DECAY, keep_history=False).run(entry, tmp_path, on)
+        Job(14, optimizer, DECAY, keep_history=False).run(entry, tmp_path, on)
         for on in (False, True)
     )
     assert guarded.guard.decisions == []
@@ -61,13 +61,13 @@ def test_a_rollback_is_exact_and_logged(entry, optimizer, tmp_path, log):
 @every_optimizer
 def test_decisions_are_scale_free(entry, optimizer, tmp_path):
     def run(factor):
-        job = Job(30, optimizer, nan_inputs={12}, factors={25: 1e6}, keep_history=False)
+        job = Job(20, optimizer, nan_inputs={8}, factors={18: 1e6}, keep_history=False)
         # The guard sees the scaled values, and the optimizer does not.
         job.shape_loss = lambda loss, index: loss * factor
         job.optimizer = lambda params: _unscaling(optimizer(params), factor)
         return actions(job.run(entry, tmp_path).guard)
 
-    assert run(1024.0) == run(1.0) == [(12, "skip"), (25, "skip")]
+    assert run(1024.0) == run(1.0) == [(8, "skip"), (18, "skip")]
 
 
 def _unscaling(optimizer, factor):
