@@ -1,8 +1,11 @@
 """Refuses the set-ups that the guard cannot protect, so that none is left unguarded in silence."""
 
-import gc
-from typing import Any
+import inspect
+import traceback
+from typing import Any, NoReturn
 
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from autoguard import upstream
@@ -18,7 +21,7 @@ PIPELINE = "pipeline stages, or other ranks that hold different parameters"
 UNEVEN = "DDP's join(), as a rank that runs out of data would leave the others waiting"
 
 
-def refuse(what: str) -> None:
+def refuse(what: str) -> NoReturn:
     raise RuntimeError(
         f"autoguard cannot protect {what}. Remove the guard, or change the set-up: "
         "docs/support.md lists what works."
@@ -26,7 +29,7 @@ def refuse(what: str) -> None:
 
 
 def check(optimizer: Optimizer, model: Any) -> None:
-    if any(type(part).__module__.startswith("deepspeed") for part in (optimizer, model)):
+    if any(_is_deepspeed(kind.__module__) for p in (optimizer, model) for kind in type(p).__mro__):
         refuse(DEEPSPEED)
     params = parameters_of(optimizer) if isinstance(optimizer, Optimizer) else []
     if any(param.device.type == "xla" for param in params):
@@ -37,21 +40,38 @@ def check(optimizer: Optimizer, model: Any) -> None:
 
 def check_running(state: TrainingState, ranks: Ranks) -> None:
     """Collective. What shows only once training has begun."""
+    for optimizer in state.optimizers:
+        check(optimizer, None)  # the model may have been moved since
+    # DeepSpeed can also take over an optimizer that is already guarded.
+    callers = traceback.walk_stack(inspect.currentframe())
+    if any(_is_deepspeed(frame.f_globals.get("__name__")) for frame, _ in callers):
+        refuse(DEEPSPEED)
     if upstream.inside_backward():
         refuse(IN_BACKWARD)
-    if any(upstream.joins_uneven_inputs(model) for model in state.models):
-        refuse(UNEVEN)
     params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
+    param_ids = {id(param) for param in params}
+    if _is_joining(param_ids):
+        refuse(UNEVEN)
     shapes = [tuple(param.shape) for param in params if not upstream.is_flat_shard(param)]
-    views = ranks.gather((shapes, _is_pipeline_stage({id(param) for param in params})))
+    views = ranks.gather((shapes, _is_pipeline_stage(param_ids)))
     if any(other != shapes or is_stage for other, is_stage in views):
         refuse(PIPELINE)
 
 
+def _is_deepspeed(module: str | None) -> bool:
+    return str(module).partition(".")[0] == "deepspeed"
+
+
+def _is_joining(param_ids: set[int]) -> bool:
+    running = dist.is_available() and dist.is_initialized()
+    # Not the guard's own models: it may have been given the inner one, or none.
+    wrappers = shards.instances(DistributedDataParallel) if running else []
+    joining = filter(upstream.joins_uneven_inputs, wrappers)
+    return any(id(param) in param_ids for found in joining for param in found.parameters())
+
+
 def _is_pipeline_stage(param_ids: set[int]) -> bool:
-    # A stage holds its module, but the module has no mark of it.
     stage = shards.loaded_class("torch.distributed.pipelining", "PipelineStage")
-    if not stage:
-        return False
-    stages = [found for found in gc.get_objects() if issubclass(type(found), stage.__mro__[1])]
+    # The base class, which stages that were split by tracing have too.
+    stages = shards.instances(stage.__base__) if stage else []
     return any(id(param) in param_ids for found in stages for param in found.submod.parameters())

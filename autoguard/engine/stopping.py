@@ -66,6 +66,11 @@ def _write_files(engine: "Engine", step: int, fault: Fault) -> tuple[str | None,
     path = salvage.free_name(folder, f"autoguard-step{step}", ".ckpt", ranks)
     if engine.save_checkpoint is not None:
         save_checkpoint = engine.save_checkpoint
+        # Back at step 0 the optimizer has no state, and a distributed checkpoint without it does
+        # not load. It makes the state with a dry step, but only when no gradients are left.
+        engine.meter.losses.clear()
+        for weight in engine.state.weights:
+            weight.grad = None
         checkpoint = salvage.attempt(lambda: save_checkpoint(path), path)
     else:
         checkpoint = salvage.attempt(lambda: _save_plain(engine, path), path)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.measure.shards import is_dtensor, local, shard_count
+from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
 CPU_CHUNK = 2**21
@@ -27,7 +27,7 @@ def values_of(tensor: Tensor) -> Tensor:
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Scalars whose squares sum to the squared norm of what this rank holds. No host read."""
-    kinds = defaultdict(list)
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_sparse or tensor.requires_grad:
             tensor = values_of(tensor)
@@ -67,6 +67,7 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
         if (grad := param.grad) is None:
             continue
         if is_dtensor(grad):
+            grad = summed(grad)
             by_shards[shard_count(grad)].append(grad)
         else:
             flat = upstream.is_flat_shard(param)
@@ -75,10 +76,12 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
     return total(shares) if shares else None
 
 
+@torch.no_grad()
 def multiply(params: Iterable[Tensor], factor: float | Tensor) -> None:
     for param in params:
         if (grad := param.grad) is not None:
-            values = grad.detach() if grad.is_sparse else local(grad)
+            # An alias of a sparse tensor would be given new values, and the gradient none.
+            values = grad if grad.is_sparse else local(grad)
             values.mul_(factor.to(values.device) if isinstance(factor, Tensor) else factor)
 
 

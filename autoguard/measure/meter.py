@@ -62,7 +62,7 @@ class Meter:
         """The norm of the gradients as they are now. Collective."""
         own = self.own_norm(params)
         if own is None:
-            own = torch.zeros(())
+            own = _beside(params, torch.zeros(()))
         return own if self.ranks.size == 1 else self.ranks.sum(own.double().square()).sqrt()
 
     def note_early(self, channel: int, norm: Tensor, final: bool) -> None:
@@ -117,25 +117,37 @@ class Meter:
             values = _read([*known, *flags, *rates])
             own = values[:2]
         else:
-            values, own = self._reduce(known, flags, rates)
+            values, own = self._reduce(known, flags, rates, params)
         suspect, lost = not math.isfinite(values[4]), values[5] > 0
         return Reading(*values[:4], values[6:], suspect, lost, screened, *own)  # type: ignore[call-arg]
 
     def _reduce(
-        self, known: list[Any], flags: list[Scalar], rates: Sequence[Scalar]
+        self,
+        known: list[Any],
+        flags: list[Scalar],
+        rates: Sequence[Scalar],
+        params: Sequence[Tensor],
     ) -> tuple[list[Any], list[Any]]:
+        """The values for all ranks together, and this rank's own loss and norm."""
         present = [float(value is not None) for value in known]
-        parts = [0.0 if value is None else value for value in (*known, *flags, *present, *rates)]
+        # The first rank's rates: a scheduler that is fed local losses can differ between ranks.
+        rates = [0.0] * len(rates) if self.ranks.rank else rates
+        parts = [0.0 if value is None else value for value in (*present, *known, *flags, *rates)]
         own = gradients.stack([torch.as_tensor(part, dtype=torch.float64) for part in parts])
-        shared = own[:10].clone()
-        shared[1].square_()
+        own = _beside(params, own)
+        shared, count = own.clone(), len(known)
+        shared[count + 1].square_()
         shared = self.ranks.sum(shared)
-        numbers = torch.cat([shared, own.to(shared.device)]).tolist()
-        sums, counts, mine = numbers[:4], numbers[6:10], numbers[10:]
+        *numbers, loss, norm = torch.cat([shared, own[count:][:2].to(shared.device)]).tolist()
+        counts, sums, rest = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
         means = [value / n if n else None for value, n in zip(sums, counts, strict=True)]
         means[1] = math.sqrt(sums[1]) if counts[1] else None
-        own_values = [None if known[i] is None else mine[i] for i in (0, 1)]
-        return [*means, *numbers[4:6], *mine[10:]], own_values
+        return [*means, *rest], [loss if present[0] else None, norm if present[1] else None]
+
+
+def _beside(params: Sequence[Tensor], values: Tensor) -> Tensor:
+    """A rank with nothing to report must still reduce on the same kind of device as the others."""
+    return values.to(params[0].device) if values.is_cpu and params else values
 
 
 def _as_scalar(loss: Any) -> Scalar:

@@ -21,7 +21,7 @@ class Ranks:
     def sum(self, values: Tensor) -> Tensor:
         """A sum, because a maximum loses NaN, depending on the rank that holds it."""
         if self.size > 1:
-            if values.is_cpu and dist.get_backend(self.group) == "nccl":
+            if values.is_cpu and dist.get_backend(self.group) in ("nccl", "cuda:nccl"):
                 values = values.to(torch.device("cuda", torch.cuda.current_device()))
             dist.all_reduce(values, group=self.group)
         return values

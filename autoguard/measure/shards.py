@@ -1,11 +1,13 @@
 """One view of plain, DTensor and FSDP1 tensors: the part that this rank holds."""
 
+import gc
 import math
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from autoguard import upstream
@@ -14,6 +16,11 @@ from autoguard import upstream
 def loaded_class(module: str, name: str) -> Any:
     """A class for `isinstance`, without the cost of an import that the user never made."""
     return getattr(sys.modules.get(module), name, ())
+
+
+def instances(kind: Any) -> list[Any]:
+    """Every live object of a class. Slow, but what wraps a module leaves no mark on it."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kind)] if kind else []
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -27,6 +34,19 @@ def local(tensor: Tensor) -> Tensor:
         with torch.no_grad():
             tensor = tensor.to_local()  # type: ignore[attr-defined]
     return tensor.data
+
+
+def summed(tensor: Any) -> Tensor:
+    """A DTensor with no sum pending, such as the gradient of a sequence-parallel norm layer has.
+
+    Collective for those: the norm of a sum does not follow from the norms of its terms.
+    """
+    if not any(placement.is_partial() for placement in tensor.placements):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    placements = [Replicate() if p.is_partial() else p for p in tensor.placements]
+    return tensor.detach().redistribute(placements=placements)
 
 
 def shard_count(tensor: Any) -> int:
@@ -43,8 +63,12 @@ def is_sharded(params: Iterable[Tensor]) -> bool:
 def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
     """The shard count of each FSDP1 parameter, by its id."""
     fsdp = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    units = [module for model in models for module in model.modules() if isinstance(module, fsdp)]
+    if dist.is_available() and dist.is_initialized():
+        units += instances(fsdp)  # the outermost may wrap the model that the guard was given
     counts = {}
-    for unit in (m for model in models for m in model.modules() if isinstance(m, fsdp)):
+    # Inner units last, as an outer one lists their parameters too.
+    for unit in sorted(set(units), key=lambda unit: -len(list(unit.modules()))):
         whole = unit.sharding_strategy.name == "NO_SHARD"
         count = 1 if whole else unit.process_group.size()
         counts.update({id(param): count for param in unit.parameters()})

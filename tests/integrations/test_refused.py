@@ -1,0 +1,83 @@
+"""Set-ups that cannot be protected. Those of several ranks are in `tests/distributed`.
+
+DeepSpeed and torch_xla are not test dependencies, so their objects are stood in for.
+"""
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch import nn
+
+from autoguard import AutoGuard, GuardedOptimizer
+
+IN_DEEPSPEED = {"__module__": "deepspeed.runtime.engine"}
+
+
+def refused(words):
+    return pytest.raises(RuntimeError, match=f"autoguard cannot protect .*{words}")
+
+
+def test_a_deepspeed_engine_or_optimizer():
+    engine = type("DeepSpeedEngine", (nn.Linear,), IN_DEEPSPEED)
+    for model in (engine(1, 1), type("Subclass", (engine,), {})(1, 1)):
+        with refused("DeepSpeed"):
+            GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
+    with refused("DeepSpeed"):
+        GuardedOptimizer(type("DeepSpeedZeroOptimizer", (), IN_DEEPSPEED)())
+
+
+def test_a_wrapper_that_deepspeed_steps():
+    model = nn.Linear(1, 1)
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
+    model(torch.ones(1)).backward()
+    with refused("DeepSpeed"):
+        exec("optimizer.step()", {"__name__": "deepspeed.runtime.engine", "optimizer": optimizer})
+
+
+def test_parameters_on_xla():
+    class OnXla(nn.Parameter):
+        device = torch.device("xla")
+
+    with refused("XLA"):
+        GuardedOptimizer(torch.optim.SGD([OnXla(torch.ones(1))]))
+
+
+@pytest.mark.parametrize("name", ["DeepSpeed", "XLA"])
+def test_lightning_strategies(name, tmp_path):
+    class Module(pl.LightningModule):
+        training_step = configure_optimizers = lambda *_: None
+
+    strategy = type(f"{name}Strategy", (SingleDeviceStrategy,), {})()
+    trainer = pl.Trainer(
+        strategy=strategy, callbacks=[AutoGuard()], logger=False, default_root_dir=tmp_path
+    )
+    with refused(name):
+        trainer.fit(Module(), range(2))
+
+
+def test_torchs_own_optimizer_in_backward():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    model = nn.Linear(1, 1)
+    _apply_optimizer_in_backward(torch.optim.SGD, model.parameters(), {})
+    with refused("during backward"):
+        GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
+
+
+def test_a_wrapper_that_steps_in_a_gradient_hook():
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with refused("during backward"):
+        model(torch.ones(1)).backward()
+
+
+def test_another_optimizer_that_steps_in_a_gradient_hook():
+    model = nn.Linear(1, 1, bias=False)
+    hidden = torch.optim.SGD(model.parameters())
+    model.weight.register_post_accumulate_grad_hook(lambda _: hidden.step() or hidden.zero_grad())
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
+    (loss := model(torch.ones(1))).backward()
+    with refused("during backward"):
+        optimizer.step(loss=loss)
