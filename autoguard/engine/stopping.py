@@ -1,15 +1,21 @@
 """Ends a run: the diagnosis, the files, and the exception."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch.optim import Optimizer
+
+from autoguard.act.rates import with_scaled_rates
 from autoguard.decide.budgets import SKIP_WINDOW
 from autoguard.decide.plan import Stop
 from autoguard.diagnose.diagnosis import Fault, TrainingDiverged
 from autoguard.diagnose.explain import explain
 from autoguard.engine import salvage
 from autoguard.measure import shards
+from autoguard.measure.gradients import parameters_of
 from autoguard.record.text import printable
 from autoguard.record.types import Decision
 
@@ -64,22 +70,32 @@ def _write_files(engine: "Engine", step: int, fault: Fault) -> tuple[str | None,
     if folder is None or fault.cause == "initial_state":
         return None, None
     path = salvage.free_name(folder, f"autoguard-step{step}", ".ckpt", ranks)
-    if engine.save_checkpoint is not None:
-        save_checkpoint = engine.save_checkpoint
-        # Back at step 0 the optimizer has no state, and a distributed checkpoint without it does
-        # not load. It makes the state with a dry step, but only when no gradients are left.
-        engine.meter.losses.clear()
-        for weight in engine.state.weights:
-            weight.grad = None
-        checkpoint = salvage.attempt(lambda: save_checkpoint(path), path)
-    else:
-        checkpoint = salvage.attempt(lambda: _save_plain(engine, path), path)
+    save = _save_plain if engine.save_checkpoint is None else _save_by_framework
+    checkpoint = salvage.attempt(lambda: save(engine, path), path)
     batch = None
     if engine.inspector.offending_batch is not None and ranks.rank == fault.details.get("rank", 0):
         batch = salvage.save(engine.inspector.offending_batch, path.with_suffix(".batch.pt"))
     # This also holds every rank until the files are whole: a launcher kills all when one exits.
     written = ranks.gather((checkpoint, batch))
     return checkpoint or written[0][0], next((b for _, b in written if b), None)
+
+
+def _save_by_framework(engine: "Engine", path: Path) -> Path | str | None:
+    assert engine.save_checkpoint is not None
+    for optimizer in engine.state.optimizers:
+        # Back at step 0 there is no optimizer state, and without it FSDP cannot load a checkpoint.
+        if not optimizer.state and shards.is_sharded(parameters_of(optimizer)):
+            _make_state(optimizer)
+    return engine.save_checkpoint(path)
+
+
+def _make_state(optimizer: Optimizer) -> None:
+    """One step with no gradient and no rate, as torch's distributed checkpoint takes."""
+    for param in parameters_of(optimizer):
+        param.grad = torch.zeros_like(param) if param.requires_grad else None
+    unguarded = partial(type(optimizer).step, optimizer)
+    with_scaled_rates(optimizer, [0.0] * len(optimizer.param_groups), unguarded)
+    optimizer.zero_grad()
 
 
 def _save_plain(engine: "Engine", path: Path) -> str | None:

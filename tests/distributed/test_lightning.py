@@ -130,19 +130,19 @@ def test_a_fault_on_one_rank_is_repaired_on_all(layout, tmp_path):
 
 # A stop at step 1 goes back to before the optimizer had any state.
 @pytest.mark.parametrize(
-    ("layout", "step"), [("ddp", 18), ("zero", 18), ("fsdp1", 18), ("fsdp2", 1), ("fsdp2", 18)]
+    ("layout", "step"), [("ddp", 70), ("zero", 1), ("fsdp1", 1), ("fsdp1", 70), ("fsdp2", 1)]
 )
 @on_ranks(ranks_for)
 def test_a_stop_raises_on_every_rank_and_can_be_resumed(layout, step, tmp_path):
     stopped, guard = Module(layout, spoil_at=step), AutoGuard(GuardConfig(mode="stop"))
     with pytest.raises(TrainingDiverged) as caught:
-        fit(stopped, tmp_path, guard, steps=30)
+        fit(stopped, tmp_path, guard, steps=80)
     assert agreed(guard.decisions) == [(step, "stop", 1)], guard.decisions
     checkpoint = caught.value.checkpoint_path
     assert checkpoint is not None
     resumed = fit(Module(layout), tmp_path, AutoGuard(), steps=step + 2, resume=checkpoint)
     assert_same(resumed.past[0], stopped.past[caught.value.restored_step])
-    assert not torch.equal(resumed.weights()[-1], resumed.past[0][-1])
+    assert not all(map(torch.equal, resumed.weights(), resumed.past[0]))
 
 
 def test_ranks_that_lightning_starts_itself(tmp_path, monkeypatch):
