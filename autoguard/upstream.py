@@ -25,6 +25,10 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
 def is_flat_shard(param: Tensor) -> bool:
     """Whether FSDP1 manages this parameter, which looks like any other."""
     return hasattr(param, "_fsdp_flattened")

@@ -10,7 +10,7 @@ CONTEXT = 32
 WIDTH = 48
 BATCH = 16
 STEPS = 600
-PEAK_LR = 0.6  # about fifty times too high
+PEAK_LR = 0.9  # about a hundred times too high
 CHARACTERS = 128
 
 

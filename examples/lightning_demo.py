@@ -70,7 +70,7 @@ def plot(runs: dict[str, tuple[list[float], float]], guard: AutoGuard, path: Pat
     metrics = read_metrics(guard.log_path)
     bottom.semilogy([row.step for row in metrics], [row.lr for row in metrics], BLUE)
     top.set(ylabel="training loss", title="A warm-up that runs too high")
-    top.legend(loc="upper left", frameon=False)
+    top.legend(loc="center right", frameon=False)
     bottom.set(xlabel="step", ylabel="learning rate")
     figure.savefig(path, dpi=110)
 

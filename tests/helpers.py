@@ -7,7 +7,6 @@ from functools import cache, partial
 from typing import Any
 
 import lightning.pytorch as pl
-import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
@@ -26,9 +25,6 @@ OPTIMIZERS = {
 }
 FUSED = partial(optim.AdamW, lr=3e-3, fused=True)
 ENTRIES = ["wrapper", "callback"]
-PROBE_RECOMPILES = pytest.mark.xfail(
-    reason="the probe adds hooks to an embedding whose id check was compiled away", strict=False
-)
 
 
 def make_model() -> nn.Sequential:

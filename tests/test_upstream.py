@@ -40,6 +40,12 @@ def test_own_buffers():
     assert table["running_mean"] is module.running_mean
 
 
+def test_pre_hooks():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print)
+    assert upstream.pre_hooks(module) == [print]
+
+
 def test_mark_stepped():
     optimizer = optim.SGD([torch.ones(1)])
     scheduler = optim.lr_scheduler.StepLR(optimizer, 1)

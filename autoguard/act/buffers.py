@@ -38,6 +38,8 @@ class Buffers:
         return ((self._slots[index][2], copy) for index, copy in self.copies.items())
 
     def save(self) -> None:
+        if not self._slots:
+            return
         self._saves += 1
         targets, sources = [], []
         for index, (table, key, _) in enumerate(self._slots):

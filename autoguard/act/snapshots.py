@@ -56,6 +56,24 @@ class Snapshots:
     def release_spare(self) -> None:
         self._spare.clear()
 
+    def reserve(self, slots: int) -> None:
+        """Claims host memory for this many snapshots now, as far as the budget goes.
+
+        A first write costs several copies, and pinning stalls a GPU: better once, at the start.
+        """
+        if self.gpu is not None and self.placement == "cuda":
+            return  # the run's own peak is not known yet
+        self.finish()
+        held = set(self._held)
+        for key in range(-1, len(held) - slots - 1, -1):
+            self.take(key)
+            self.finish()
+            if key in self.lost:
+                self.lost.remove(key)
+                del self._held[key]
+                break
+        self.keep(held)
+
     def take(self, key: int) -> None:
         """Starts a snapshot; `finish` must run before the state changes again."""
         self._held[key], self._unfinished = self._spare.pop() if self._spare else {}, key

@@ -1,7 +1,8 @@
 """When the weights are damaged: since when, and is the learning rate to blame?"""
 
 from autoguard.decide.state import Channel, PolicyState
-from autoguard.predict.baseline import WINDOW
+from autoguard.predict.baseline import HISTORY, WINDOW
+from autoguard.predict.heat import COOL
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import SLOW, Finding
 
@@ -62,6 +63,13 @@ def is_blow_up(channel: Channel) -> bool:
     return far or rate_jumped(channel)
 
 
+def cut_fell_short(channel: Channel) -> bool:
+    """A rate that has already been cut gets less benefit of the doubt."""
+    predictor = channel.predictor
+    still_fast = channel.ceiling.is_cut and predictor.heat.size > COOL / 2
+    return still_fast and predictor.rise > predictor.baseline.best.noise and not predictor.streak
+
+
 def rate_jumped(channel: Channel) -> bool:
     return 0 < RATE_JUMP * channel.ceiling.proven < channel.ceiling.rate
 
@@ -69,11 +77,17 @@ def rate_jumped(channel: Channel) -> bool:
 def cut_for(state: PolicyState, channel: Channel, finding: Finding, step: int) -> float | None:
     """The rate to cut to, measured from the last healthy rate; None if the rate is innocent."""
     predictor, rate, proven = channel.predictor, channel.ceiling.rate, channel.ceiling.proven
-    hot = predictor.heat.since is not None
+    base, hot = predictor.baseline, predictor.heat.since is not None
     relapsed = relapses(state, step)
     recurs = state.relapse is not None and step - state.relapse.step < RECURRENCE_STEPS
-    if not proven:
-        to = rate * (RELAPSE_CUT if predictor.baseline.count > WINDOW // 2 else BLIND_CUT)
+    if (
+        finding in (Finding.JUMP, Finding.DRIFT)
+        and base.count <= 2 * HISTORY
+        and base.gain < base.best.noise
+    ):
+        to = rate * BLIND_CUT
+    elif not proven:
+        to = rate * (RELAPSE_CUT if base.count > WINDOW // 2 else BLIND_CUT)
     elif relapsed:
         to = min(rate, proven) * RELAPSE_CUT
     elif rate_jumped(channel):

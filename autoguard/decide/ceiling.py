@@ -7,7 +7,7 @@ ABRUPT = 4.0  # a factor between two steps
 # A deep cut is for the group that was far too fast. The others lose at most this factor.
 BYSTANDER_CUT = 0.3
 # A rate just short of failure trains badly, so a deep cut is never wholly taken back.
-MOST_RELAXED = 3.0
+MOST_RELAXED = 2.0
 
 
 @dataclass(slots=True)
@@ -62,6 +62,8 @@ class Ceiling:
     limit: float = 0.0
 
     def follow(self, scheduled: Sequence[float]) -> None:
+        if scheduled == [group.scheduled for group in self.groups]:
+            return
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             ceilings = [group.ceiling for group in self.groups if group.ceiling is not None]
             self.groups.append(Group(ceiling=max(ceilings, default=None)))

@@ -81,6 +81,9 @@ class Policy(Remedies):
         predictor, waited = channel.predictor, self.seen.step - channel.alert_since
         if channel.alert is Alert.CALM:
             self.warn()
+            if blame.cut_fell_short(channel):
+                why = "the updates are still large at the capped rate"
+                self.lower_rate(blame.MILD_CUT * channel.ceiling.rate, "rising_risk", why)
         elif predictor.risk < CALM_RISK:
             if waited >= WINDOW:
                 self.stand_down()
@@ -126,7 +129,7 @@ class Policy(Remedies):
             skips = state.budgets.recent_skips(step)
             many = len(skips) >= max(self.skip_budget / 2, WILD_STREAK)
             tested = state.last_rollback is not None and step - state.last_rollback < SKIP_WINDOW
-            if len(channel.predictor.streak) >= WILD_STREAK or (many and not tested):
+            if channel.predictor.bad_steps >= WILD_STREAK or (many and not tested):
                 self._damaged(finding, since=skips[0] if many else step)
                 return
         self._skip(finding, self.describe(finding))

@@ -148,7 +148,7 @@ class Remedies:
         calm, state.calm_since = self.seen.step - state.calm_since, self.seen.step
         if not state.budgets.recent_skips(self.seen.step):
             state.tried.clear()
-        cool = (c for c in state.channels if c.predictor.heat.size * factor <= heat.COOL)
+        cool = (c for c in state.channels if c.predictor.heat.size * factor <= heat.COOL / 2)
         if sum(channel.ceiling.relax(factor) for channel in cool):
             message = (
                 f"{calm} calm steps; raised the learning rate to {self.channel.ceiling.rate:.3g}"
@@ -237,8 +237,12 @@ class Remedies:
             facts |= {"to_step": best.step, "discarded_steps": state.budgets.depth - best.depth}
         self.note("stop", reason, f"{situation}; stopped the run", **facts)
         tried = wording.remedies(state.tried)
-        self.plan.stop = Stop(reason, situation, tried, cause, facts, best and best.step)
-        self.plan.update, self.plan.snapshot, self.plan.restore = False, None, best and best.key
+        self.plan.stop = Stop(reason, situation, tried, cause, facts, best.step if best else None)
+        self.plan.update, self.plan.snapshot, self.plan.restore = (
+            False,
+            None,
+            best.key if best else None,
+        )
         # Whoever resumes from the stop's checkpoint has mended something, and gets a fresh start.
         depth = best.depth if best else state.budgets.depth
         self.start_afresh()

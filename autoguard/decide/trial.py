@@ -60,6 +60,8 @@ class Trial:
         line = expected + max(min((live - base.best.loss) / 2, base.span), base.best.noise)
         if not slow and predictor.heat.since is None:
             line = min(line, live)  # old weights that do no better are no cure
+        if slow and expected < live - base.best.noise:
+            line = min(line, (expected + live) / 2)
         steps = SLOW_HOLD_STEPS if slow else HOLD_STEPS
         wild = finding in (Finding.WILD, Finding.NON_FINITE)
         return cls(channel, finding.value, steps, expected, line, wild)

@@ -32,7 +32,8 @@ def evidence(seen: Observation, predictor: Predictor) -> dict[str, Any]:
 
 def describe(finding: Finding, seen: Observation, predictor: Predictor) -> str:
     base, loss, norm = predictor.baseline, seen.loss or 0.0, seen.grad_norm or 0.0
-    streak = f" for {len(predictor.streak)} steps" if len(predictor.streak) > 1 else ""
+    steps = predictor.streak.count(None) if finding is Finding.NON_FINITE else len(predictor.streak)
+    streak = f" for {steps} steps" if steps > 1 else ""
     match finding:
         case Finding.NON_FINITE if not math.isfinite(loss):
             return f"the loss was {number(loss)}{streak}"
@@ -54,8 +55,8 @@ def describe(finding: Finding, seen: Observation, predictor: Predictor) -> str:
                 f"the gradient norm was {number(norm)} against a usual {number(base.recent.norm)}"
             )
         case Finding.OVERHEATED:
-            size = f"{predictor.heat.size:.0%}"
-            return f"each update moved the weights by {size} and the loss had stopped falling"
+            since = f"updates had been too large for the weights since step {predictor.heat.since}"
+            return f"{since}, and the loss had stopped falling at {number(base.recent.loss)}"
         case Finding.DRIFT:
             drift = f"the loss drifted from {number(base.best.loss)} to {number(base.recent.loss)}"
             rose = f" while the gradient norm rose {predictor.norm_growth:.2g}x"

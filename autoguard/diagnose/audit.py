@@ -33,11 +33,12 @@ class Audit:
         self._placeholders: set[str] = set()  # buffers that held NaN from the start
 
     def screen(self) -> Tensor:
-        """Non-finite if `find` may find something. No host read."""
-        tensors = [*self._state.weights, *(t for _, _, t in self._state.optimizer_tensors())]
+        """The size of the weights; non-finite if `find` may find something. No host read."""
+        tensors = [tensor for _, _, tensor in self._state.optimizer_tensors()]
         # Infinity in a buffer is most often a mask.
         tensors += [b.nan_to_num(math.nan, 0.0, 0.0) for _, b in self._buffers()]
-        return gradients.total(gradients.norms(tensors))
+        others = 0 * gradients.total(gradients.norms(tensors))  # NaN if any is non-finite
+        return gradients.total([*gradients.norms(self._state.weights), others])
 
     def find(self, cause: str) -> Fault | None:
         """The first non-finite piece of the state on this rank."""

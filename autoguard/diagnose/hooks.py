@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoguard import upstream
 from autoguard.act.state import plain_name
 
 
@@ -17,10 +18,12 @@ class Hook:
     def __init__(self, method: Callable[..., Any] | None = None, name: str = "") -> None:
         self._method = method and weakref.WeakMethod(method)
         self._name = name
+        self.ran = False
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling() or self._method is None:
             return None
+        self.ran = True
         method = self._method()
         return None if method is None else method(self._name, *arguments)
 
@@ -34,6 +37,11 @@ def hookable(models: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 yield plain_name(name), module
+
+
+def is_compiled_away(module: nn.Module) -> bool:
+    """Compiled code checks the hooks of a module that had any, so one more would recompile it."""
+    return any(isinstance(hook, Hook) and not hook.ran for hook in upstream.pre_hooks(module))
 
 
 def fields_of(value: Any) -> Any:

@@ -125,6 +125,8 @@ class Inspector:
     def _locate(self, reading: Reading, params: Sequence[Tensor]) -> Fault | None:
         loss = reading.own_loss
         if loss is not None and math.isfinite(loss):
+            if reading.loss is not None and not math.isfinite(reading.loss):
+                return None  # another rank's loss is at fault, and its gradient has spread here
             return self._backward_fault(params, loss_known=True)
         fault = self._forward_fault()
         # NaN in a batch may be a missing value that the model masks, if a module then made its own.

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from autoguard import upstream
-from autoguard.diagnose.hooks import Hook, hookable
+from autoguard.diagnose.hooks import Hook, hookable, is_compiled_away
 from autoguard.diagnose.operations import Operation, Tracer
 from autoguard.diagnose.ranges import Range, ranges_of, read
 
@@ -59,6 +59,8 @@ class Probe:
     def arm(self) -> None:
         self._thread = threading.get_ident()
         for name, module in () if self._handles else hookable(self._models):
+            if is_compiled_away(module):
+                continue
             self._handles += [
                 module.register_forward_pre_hook(Hook(self._enter, name), with_kwargs=True),
                 module.register_forward_hook(Hook(self._exit, name), always_call=True),

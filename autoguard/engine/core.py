@@ -81,7 +81,8 @@ class Engine(Run):
         """
         optimizer = self.state.optimizers[channel]
         params = parameters_of(optimizer)
-        if self._first_step is None and self._is_dry_run(optimizer, params):
+        stateless = self._first_step is None or not optimizer.state
+        if stateless and self._is_dry_run(optimizer, params):
             update()
             return True
         regrouped = self._prepare(channel, params)
@@ -174,6 +175,7 @@ class Engine(Run):
             norm = math.nan
         seen = Observation(self.step, loss, norm, reading.rates, channel)
         seen.update_size, seen.regrouped = reading.update_size, regrouped
+        seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
         if reading.snapshot_lost and self.actuator is not None:
             self._degrade(self.actuator)
         finite_loss = loss is None or math.isfinite(loss)
@@ -246,6 +248,7 @@ class Engine(Run):
             actuator.snapshot(plan.snapshot, self.policy.ledger)
         if self.step == self._first_step:
             slots = self.policy.ledger.slots
+            actuator.store.reserve(slots)
             self.recorder.say(startup.describe_snapshots(self.state, actuator.store, slots))
         elif self.step % MIRROR_EVERY == 0 and plan.snapshot is None:
             actuator.store.mirror(self.policy.ledger.newest_trusted_key())

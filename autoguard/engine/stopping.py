@@ -13,6 +13,7 @@ from autoguard.decide.budgets import SKIP_WINDOW
 from autoguard.decide.plan import Stop
 from autoguard.diagnose.diagnosis import Fault, TrainingDiverged
 from autoguard.diagnose.explain import explain
+from autoguard.diagnose.runaway import reconsider
 from autoguard.engine import salvage
 from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
@@ -50,6 +51,7 @@ def conclude(
 def _with_context(engine: "Engine", stop: Stop, fault: Fault | None) -> Fault:
     if stop.cause is not None or fault is None:
         fault = Fault(stop.cause or "unknown")
+    fault = reconsider(fault, engine.recorder.decisions, engine.step)
     details: dict[str, Any] = {}
     if fault.cause in BLAMES_DATA:
         skips = [skip for skip in engine.journal.skips if engine.step - skip.step <= SKIP_WINDOW]
@@ -67,7 +69,7 @@ def _write_files(engine: "Engine", step: int, fault: Fault) -> tuple[str | None,
     writer, ranks = engine.recorder.writer, engine.meter.ranks
     # Only the first rank's log folder counts, and the others must not wait for it in vain.
     folder = ranks.gather(None if writer is None else writer.path.parent)[0]
-    if folder is None or fault.cause == "initial_state":
+    if folder is None or fault.cause == "initial_state" or not engine.state.optimizers:
         return None, None
     path = salvage.free_name(folder, f"autoguard-step{step}", ".ckpt", ranks)
     save = _save_plain if engine.save_checkpoint is None else _save_by_framework

@@ -124,6 +124,12 @@ class GuardedOptimizer(Optimizer):
         if loss is None and not self._engine.meter.losses:
             loss = result
         grad_scale, found_inf = scaler_marks(self)
+        if grad_scale is not None and upstream.is_flat_shard(gradients.parameters_of(self)[0]):
+            # ShardedGradScaler tells the other ranks of an overflow only in `unscale_`.
+            if (scaler := self._engine.scale.scaler) is None:
+                raise RuntimeError("under FSDP, build the wrapper with scaler=scaler")
+            scaler.unscale_(self)
+            grad_scale = None
         arguments = () if replayed is None else (replayed,)
 
         def update() -> None:

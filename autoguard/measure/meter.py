@@ -26,11 +26,15 @@ class Reading:
     update_size: float | None
     scale: float | None
     rates: list[float]
-    state_suspect: bool
+    state_screen: float
     snapshot_lost: bool
     screened_update: bool
     own_loss: float | None
     own_norm: float | None
+
+    @property
+    def state_suspect(self) -> bool:
+        return not math.isfinite(self.state_screen)
 
 
 @dataclass
@@ -43,7 +47,7 @@ class Meter:
     # A norm from before the user's clipping, and whether nothing but that clipping followed.
     early_norms: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
     update_sizes: dict[int, Tensor | None] = field(default_factory=dict)
-    # Non-finite when the stored state needs a closer look.
+    # The size of the weights, if it was measured; non-finite when the state needs a closer look.
     state_screen: Scalar = 0.0
     screened_update: bool = False  # the screen ran straight after an update
     snapshot_lost: bool = False
@@ -118,8 +122,8 @@ class Meter:
             own = values[:2]
         else:
             values, own = self._reduce(known, flags, rates, params)
-        suspect, lost = not math.isfinite(values[4]), values[5] > 0
-        return Reading(*values[:4], values[6:], suspect, lost, screened, *own)  # type: ignore[call-arg]
+        screen, lost = values[4], values[5] > 0
+        return Reading(*values[:4], values[6:], screen, lost, screened, *own)  # type: ignore[call-arg]
 
     def _reduce(
         self,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autoguard.measure.gradients import stack
 from autoguard.measure.shards import local
 
 MATRICES = 6  # spread over the depth of the model
 VALUES = 512  # spread over each matrix
+FEWEST_VALUES = 128  # a smaller tensor gives a noisy ratio
 
 
 class UpdateSample:
@@ -19,23 +19,22 @@ class UpdateSample:
         moving = [param for param in params if param.grad is not None]
         # Biases and gains often start at zero, where any move is a large one.
         chosen = [param for param in moving if param.ndim > 1] or moving
-        chosen = chosen[:: -(-len(chosen) // MATRICES) or 1]
-        weights = [w for w in map(local, chosen) if w.numel() and w.is_floating_point()]
-        self._views = [_spread(w) for w in weights]
-        self._before = [view.to(torch.float32, copy=True) for view in self._views]
+        chosen = [param for param in chosen if param.numel() >= FEWEST_VALUES] or chosen
+        weights = [local(param) for param in chosen[:: -(-len(chosen) // MATRICES) or 1]]
+        weights = [w for w in weights if w.numel() and w.is_floating_point()]
+        count = min([VALUES, *map(Tensor.numel, weights)])
+        self._views = [_spread(w, count) for w in weights if w.device == weights[0].device]
+        self._before = torch.stack(self._views).float() if weights else None
 
     def size(self) -> Tensor | None:
         """The median over the matrices of |change| / |weights|. No host read."""
-        if not self._views:
+        if self._before is None:
             return None
-        pairs = zip(self._views, self._before, strict=True)
-        moves = stack([torch.dist(view, before) for view, before in pairs])
-        sizes = stack([torch.linalg.vector_norm(before) for before in self._before])
-        return (moves / sizes).nan_to_num(0.0, posinf=0.0).median()
+        moves = torch.linalg.vector_norm(torch.stack(self._views) - self._before, dim=1)
+        ratios = moves.div_(torch.linalg.vector_norm(self._before, dim=1))
+        return ratios.nan_to_num_(0.0, posinf=0.0).median()
 
 
-def _spread(weight: Tensor) -> Tensor:
-    if not weight.is_contiguous():
-        return weight[0]
+def _spread(weight: Tensor, count: int) -> Tensor:
     # An odd stride visits every column of a matrix whose width is a power of two.
-    return weight.view(-1)[:: weight.numel() // VALUES | 1]
+    return weight.as_strided((count,), ((weight.numel() // count - 1) | 1,))

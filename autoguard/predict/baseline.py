@@ -46,6 +46,7 @@ class Baseline:
         peak_norm: The largest recent norm; it fades.
         top_norm: The largest norm that the run has ever taken in its stride.
         weight_norm: The size of the weights when it was last measured.
+        weighed_at: The count at that time.
     """
 
     count: int = 0
@@ -61,6 +62,7 @@ class Baseline:
     peak_norm: float = 0.0
     top_norm: float = 0.0
     weight_norm: float = 0.0
+    weighed_at: int = 0
 
     @property
     def gain(self) -> float:
@@ -118,7 +120,7 @@ class Baseline:
         elif recent.loss + max(recent.noise - best.noise, 0.0) <= best.loss:
             # A rising norm is healthy while the loss truly falls. A lucky low excuses little.
             self.best = replace(recent)
-            if best.norm and best.loss - recent.loss < recent.noise / 4:
+            if best.norm and best.loss - recent.loss < recent.noise / 2:
                 self.best.norm = min(recent.norm, LUCKY_RISE * best.norm)
                 self.best.high_norm = min(recent.high_norm, LUCKY_RISE * best.high_norm)
         elif (

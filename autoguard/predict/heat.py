@@ -10,6 +10,7 @@ HOT = 0.03
 SAFE = 0.025
 SAFE_AT_FIRST = 0.05  # the first updates of a run are its largest
 COOL = 0.02
+WARM = 0.001  # a sound fine-tune stays below this
 SAMPLES = 3  # their median is the size
 EVERY_STEP_UNTIL = 8
 TOLERATED_STEPS = 48
@@ -43,7 +44,7 @@ class Heat:
         first = not self.sizes
         self.sizes = [*self.sizes[1 - SAMPLES :], size]
         if self.since is None and self.size > HOT and rate > 0:
-            self.since = step - (1 if first else YOUNG_STRIDE * SAMPLES)
+            self.since = max(step - (1 if first else YOUNG_STRIDE * SAMPLES), 0)
             self.onset_rate = rate
             self.safe_rate = rate * min((SAFE_AT_FIRST if first else SAFE) / self.size, 1.0)
 

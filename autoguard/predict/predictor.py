@@ -6,8 +6,8 @@ from enum import Enum
 from itertools import pairwise
 
 from autoguard.predict import stats
-from autoguard.predict.baseline import FIRST_STEPS, WINDOW, Baseline
-from autoguard.predict.heat import COOL, HOT, Heat
+from autoguard.predict.baseline import FIRST_STEPS, HISTORY, WINDOW, Baseline
+from autoguard.predict.heat import COOL, HOT, WARM, Heat
 from autoguard.predict.observation import Observation
 
 # The early signals. The benchmark takes each one out in turn, to show that it earns its place.
@@ -24,8 +24,10 @@ NORM_RISE = 3.0  # times the norm at the best loss: healthy norms wander by two
 # Where a loss is a weaker witness: one that can be negative, or that has no history yet.
 STRONG_NORM_RISE = 10.0
 WEIGHT_LEAP = 10.0  # times the size of the weights at the last check
+LEAP_STEPS = 500  # over longer, that much growth can be healthy
 VIOLENT = 0.2  # an update size that leaves little of the initialisation
 RATE_RISE = 1.25  # times the rate at the best loss
+SWOLLEN = 3.0  # times the rate at which the updates grew hot
 SPIKE = 8.0  # times the largest recent norm
 HARD_BATCH_SPIKE = 3.0  # times the largest norm ever, when a high loss explains the gradient
 FIRST_SPIKE = 300.0  # zero-initialised layers make the first norms tiny
@@ -34,6 +36,7 @@ WILD_STREAK, HIGH_STREAK = 3, 5  # steps
 STREAK_DOUBT = 0.75  # what each step of a streak leaves of the chance that all is well
 # A loss below this share of its span has too little left to lose for its swings to matter.
 STAKE = 0.1
+LEARNING_STAKE = 0.3  # norms and noise swell when a loss leaves a plateau
 ADVERSARIAL_STAKE = 0.4  # each side of a game keeps changing the other's loss and norm
 ROUTINE_OVERFLOWS = 0.05  # share of steps; a scaler in balance overflows once in 2,000
 OVERFLOW_MEMORY = 0.02
@@ -140,6 +143,11 @@ class Predictor:
         return self.baseline.recent.loss - self.baseline.best.loss
 
     @property
+    def bad_steps(self) -> int:
+        """The steps of the streak that were non-finite or far too high, not merely high."""
+        return sum(loss is None or loss > self.line(1) for loss in self.streak)
+
+    @property
     def high_line(self) -> float:
         base, best = self.baseline, self.baseline.best
         margins = (HIGH_GAIN_SHARE * base.gain, HIGH_OWN_SHARE * abs(best.loss))
@@ -166,7 +174,9 @@ class Predictor:
     def _suspect(self, finding: Finding, loss: float | None, norm: float | None) -> Finding:
         self.streak = [*self.streak[1 - WINDOW :], loss]
         self.streak_norm = max(self.streak_norm, norm or 0.0)
-        if finding is not Finding.NORMAL or (self._norm_rose(self.streak_norm) and not self.adversarial):
+        if finding is not Finding.NORMAL or (
+            self._norm_rose(self.streak_norm) and not self.adversarial
+        ):
             self.risk = max(self.risk, 1 - STREAK_DOUBT ** len(self.streak))
         return finding
 
@@ -178,10 +188,11 @@ class Predictor:
     def _weights_leapt(self, size: float) -> bool:
         """One huge weight may spoil only the few batches that use it."""
         base = self.baseline
-        if 0 < self.caution * WEIGHT_LEAP * base.weight_norm < size:
+        comparable = base.count - base.weighed_at <= LEAP_STEPS
+        if comparable and 0 < self.caution * WEIGHT_LEAP * base.weight_norm < size:
             return True
         if base.count > WINDOW // 2:  # weights that start near zero grow by any factor
-            base.weight_norm = size
+            base.weight_norm, base.weighed_at = size, base.count
         return False
 
     def _is_spike(self, loss: float | None, norm: float) -> bool:
@@ -205,8 +216,10 @@ class Predictor:
             return False
         if not base.norms:
             return self._is_minimised and base.gain > HIGH_SIGMAS * base.best.noise
-        return witnessed or (
-            not base.signed and (self._rate_is_new(rate) or self.heat.size > 2 * HOT)
+        return (
+            witnessed
+            or self._is_unlearning(min(losses))
+            or (not base.signed and (self._rate_is_new(rate) or self.heat.size > 2 * HOT))
         )
 
     @property
@@ -246,6 +259,8 @@ class Predictor:
         stake = ADVERSARIAL_STAKE if self.adversarial else 1.0
         if base.losses and base.span and not base.signed:
             stake *= min(recent.loss / (STAKE * base.span), 1.0)
+        if base.losses and stats.median(base.losses[-WINDOW // 2 :]) + recent.noise < best.loss:
+            stake *= LEARNING_STAKE
         self.signals = signals if base.count >= WINDOW // 2 else {}
         self.risk = 1 - math.exp(-stake * sum(self.signals.values()) / self.caution)
 
@@ -256,21 +271,30 @@ class Predictor:
             return Finding.RUNAWAY if growth > self.caution * RUNAWAY_NORM else Finding.NORMAL
         if self.adversarial or base.count < WINDOW:
             return Finding.NORMAL
-        if self.heat.size > self.caution * HOT and self._is_stalled_by(rate):
+        at_stake = base.signed or base.recent.loss > STAKE * base.span
+        if at_stake and self._is_stalled_by(rate):
             return Finding.OVERHEATED
         noise = math.hypot(best.noise, base.recent.noise) / math.sqrt(2)
         margin = max(stats.level_margin(WINDOW) * noise, DRIFT_GAIN_SHARE * base.gain)
         if self.rise <= self.caution * margin or self._improvement() > 0:
             return Finding.NORMAL
-        at_stake = base.signed or base.recent.loss > STAKE * base.span
         if at_stake and growth > 1 + self.caution * (
             (STRONG_NORM_RISE if base.signed else NORM_RISE) - 1
         ):
+            return Finding.DRIFT
+        if self._is_unlearning(base.recent.loss):
             return Finding.DRIFT
         # A collapse is silent: the loss gives back much of its gain, and the norm falls.
         collapsing = self.heat.since is not None or self._rate_is_new(rate) or growth < 1 / 2
         large = self.rise > self.caution * HIGH_GAIN_SHARE / 2 * base.gain
         return Finding.DRIFT if collapsing and large and self._is_minimised else Finding.NORMAL
+
+    def _is_unlearning(self, loss: float) -> bool:
+        """The first updates left the loss worse than it began, as in a fine-tune that is too fast."""
+        base = self.baseline
+        young = base.count <= 2 * HISTORY and self.heat.size > WARM and not base.signed
+        margin = max(HIGH_OWN_SHARE * base.start_loss, 1.5 * base.recent.noise)
+        return young and loss > base.start_loss + self.caution * margin
 
     def _starts_violently(self, rate: float) -> bool:
         """Updates that feed on each other: they grow huge, and throw the loss back to its start."""
@@ -284,8 +308,10 @@ class Predictor:
         return thrown_back and bounced and base.top_norm > SPIKE * min(base.norms, default=0.0)
 
     def _is_stalled_by(self, rate: float) -> bool:
-        """The rate still climbs, and the loss, with much still to gain, no longer falls."""
-        base = self.baseline
-        climbing = rate >= base.top_rate and rate > 1.5 * self.heat.safe_rate
-        stalled = self.rise > 0 and self._improvement() < 0
-        return climbing and stalled and self._rate_is_new(rate)
+        """The rate has climbed on past hot updates, and the loss no longer falls."""
+        heat = self.heat
+        if heat.since is None or rate < self.caution * heat.safe_rate:
+            return False
+        # Under such a rate the weights swell, which makes the updates look cool again.
+        too_fast = heat.size > self.caution * HOT or rate > self.caution * SWOLLEN * heat.onset_rate
+        return too_fast and self._rate_is_new(rate) and self.rise > 0 and self._improvement() < 0

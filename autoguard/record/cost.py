@@ -85,6 +85,8 @@ def cost_of(decisions: Sequence[Decision]) -> Cost:
             continue
         if decision.action == "skip":
             skipped += 1
+        elif decision.action == "rollback":
+            held += 1  # its own step
         elif decision.action == "hold":
             steps = whole(decision, "steps") or 0
             later = applied[index + 1 :]

@@ -12,6 +12,10 @@ from autoguard import GuardedOptimizer
 Step = Callable[[Tensor], object]
 
 
+def unguarded(_: nn.Module, optimizer: Optimizer) -> Step:
+    return lambda _: optimizer.step()
+
+
 def floor(model: nn.Module, optimizer: Optimizer) -> Step:
     """The least that any guard must do: read the gradients once."""
     params = list(model.parameters())

@@ -9,10 +9,10 @@ from statistics import fmean
 import torch
 from torch import nn
 
-from benchmarks.overhead.contenders import CONTENDERS
+from benchmarks.overhead.contenders import CONTENDERS, unguarded
 from benchmarks.overhead.models import VOCABULARY
 
-WARM_UP = 10  # steps that are not timed: imports, and the optimizer's own state
+WARM_UP = 10  # steps that are not timed: imports, and claiming memory
 RATE = 1e-5  # low enough that every run is healthy
 
 
@@ -39,30 +39,30 @@ class Timing:
 class Runner:
     """One contender, with a model of its own."""
 
-    def __init__(self, name: str | None, model: nn.Module, device: str) -> None:
+    def __init__(self, name: str, model: nn.Module, device: str) -> None:
         self.model, self.device = copy.deepcopy(model).to(device), device
         self.optimizer = torch.optim.AdamW(self.model.parameters(), RATE, fused=True)
         self.clock = clock_for(device)
         self.seconds: list[float] = []
         self._update = 0.0
-        if name is None:
-            self.step = lambda _: self.optimizer.step()
-            return
-        self.step = CONTENDERS[name](self.model, self.optimizer)
+        self.whole: list[float] = []
+        self.step = CONTENDERS.get(name, unguarded)(self.model, self.optimizer)
         if device == "cpu":
             self.optimizer.register_step_pre_hook(lambda *_: self._mark(-1))
             self.optimizer.register_step_post_hook(lambda *_: self._mark(+1))
 
-    def run(self, ids: torch.Tensor, whole: bool) -> None:
-        """Times the whole step, or the contender's own part of it."""
+    def run(self, ids: torch.Tensor) -> None:
+        """Times the whole step and, on a CPU, the contender's own part of it."""
         self.optimizer.zero_grad()
         started = self.clock()
         with torch.autocast("cuda", torch.bfloat16, enabled=self.device != "cpu"):
             loss = self.model(ids)
         loss.backward()
-        started, self._update = started if whole else self.clock(), 0.0
+        called, self._update = self.clock() if self.device == "cpu" else started, 0.0
         self.step(loss)
-        self.seconds.append(self.clock() - started - self._update)
+        ended = self.clock()
+        self.whole.append(ended - started)
+        self.seconds.append(ended - called - self._update)
 
     def _mark(self, sign: int) -> None:
         self._update += sign * self.clock()
@@ -76,11 +76,11 @@ def time_contenders(
     On a GPU whole steps are, less an unguarded one's: a sync costs most in what it delays. A
     snapshot's copy is then waited for, not overlapped, so the figure is an upper bound.
     """
-    on_gpu = device != "cpu"
-    runners = {name: Runner(name, model, device) for name in (None, *names)}
+    runners = {name: Runner(name, model, device) for name in ("none", *names)}
     for _ in range(WARM_UP + steps):
         ids = torch.randint(VOCABULARY, shape, device=device)
-        for name, runner in runners.items():
-            runner.run(ids, whole=on_gpu or name is None)
+        for runner in runners.values():
+            runner.run(ids)
     means = {name: fmean(runner.seconds[WARM_UP:]) for name, runner in runners.items()}
-    return Timing({name: means[name] - means[None] * on_gpu for name in names}, means[None])
+    step = fmean(runners["none"].whole[WARM_UP:])
+    return Timing({name: means[name] - means["none"] for name in names}, step)

@@ -63,7 +63,7 @@ def test_the_timeline_is_the_one_in_the_docs(log):
 
 def test_a_filter_hides_decisions_but_not_the_account_of_their_incident(log):
     text = log(FIXTURE, "--action", "lower_lr")
-    assert "Incident 2" in text and "63 steps (60 discarded, 3 held)" in text
+    assert "Incident 2" in text and "64 steps (60 discarded, 4 held)" in text
     assert "Incident 1" not in text and "rolled back" not in text
     assert "No decision matches" in log(FIXTURE, "--action", "rolback")
 

@@ -18,7 +18,6 @@ from torch import nn, optim
 
 from autoguard import AutoGuard, GuardedOptimizer, read_log, read_metrics
 from tests.helpers import (
-    PROBE_RECOMPILES,
     CountingBackend,
     Job,
     Lookup,
@@ -312,7 +311,6 @@ trainer:
     assert "sensitivity: 2" in (tmp_path / "config.yaml").read_text()
 
 
-@PROBE_RECOMPILES
 def test_a_compiled_model_is_not_compiled_again(tmp_path):
     class Compiled(New):
         def training_step(self, index):

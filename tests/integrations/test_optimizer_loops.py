@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from autoguard import GuardedOptimizer, read_metrics
 from tests.helpers import (
-    PROBE_RECOMPILES,
     CountingBackend,
     Lookup,
     actions,
@@ -218,7 +217,7 @@ def test_a_cut_holds_whoever_sets_the_rate_and_across_a_resume(setter):
     assert cut < 0.1 and float(optimizer.param_groups[0]["lr"]) == pytest.approx(100)
 
 
-@pytest.mark.parametrize("embedding", [False, pytest.param(True, marks=PROBE_RECOMPILES)])
+@pytest.mark.parametrize("embedding", [False, True])
 def test_the_guard_causes_no_recompile(embedding):
     model, backend = Lookup(), CountingBackend()
     if not embedding:

@@ -169,8 +169,7 @@ def test_the_summary_agrees_with_the_weights_and_the_incidents(entry, tmp_path, 
     costs = [incident.cost for incident in find_incidents(run)]
     assert summary["skipped"] == sum(cost.skipped for cost in costs) >= 2
     assert summary["discarded"] == sum(cost.discarded for cost in costs) > 0
-    # An incident's cost may leave out the step at which a rollback was decided.
-    assert 0 <= summary["held"] - sum(cost.held for cost in costs) <= summary["actions"]["rollback"]
+    assert summary["held"] == sum(cost.held for cost in costs)
     assert summary["applied"] + summary["skipped"] + summary["held"] == summary["steps"] == 80
     assert job.end["moments"][0][0]["step"] == summary["applied"] - summary["discarded"]
     assert summary["message"].startswith("80 steps, ")
