@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
     account = _describe(history)
     _print(remarks, *account, "")
 
-    decisions, metrics = replay(history.points, GuardConfig(sensitivity=args.sensitivity))
+    config = GuardConfig(sensitivity=args.sensitivity)
+    decisions, metrics = replay(history.points, config, with_metrics=bool(args.output))
     if args.json:
         for decision in decisions:
             print_json(decision)

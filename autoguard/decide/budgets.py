@@ -9,12 +9,14 @@ PROGRESS_PER_ROLLBACK, PROGRESS_PER_CUT = 40, 200
 
 @dataclass(slots=True)
 class Budgets:
-    """Attributes:
-    skips: The recent steps that were skipped.
-    rollbacks: Spent, less what progress has earned back.
-    cuts: The same.
-    depth: The updates that the current weights have had. A rollback lowers it.
-    furthest: The greatest depth so far.
+    """What has been spent.
+
+    Attributes:
+        skips: The recent steps that were skipped.
+        rollbacks: Spent, less what progress has earned back.
+        cuts: The same.
+        depth: The updates that the current weights have had. A rollback lowers it.
+        furthest: The greatest depth so far.
     """
 
     skips: list[int] = field(default_factory=list)

@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 ABRUPT = 4.0  # a factor between two steps
+CORRECTION = 20.0  # a drop that is steeper than a step decay's: someone has mended the rate
 # A deep cut is for the group that was far too fast. The others lose at most this factor.
 BYSTANDER_CUT = 0.3
 # A rate just short of failure trains badly, so a deep cut is never wholly taken back.
 MOST_RELAXED = 2.0
+DEEP_CUT_SHARE, DEEP_CUT_RELAXED = 0.1, 30.0  # a very deep one was a guess, and gets more room
 
 
 @dataclass(slots=True)
 class Group:
-    """Attributes:
-    scheduled: The rate that the schedule asks for now.
-    ceiling: The most that it may have; None when it is not cut.
-    peak: The highest scheduled rate since the cut. Dividing by it keeps the decay's shape.
-    jumped: The schedule rose abruptly, and has not come back.
-    proven: The highest effective rate on the way to a trusted snapshot.
+    """The rate of one parameter group.
+
+    Attributes:
+        scheduled: The rate that the schedule asks for now.
+        ceiling: The most that it may have; None when it is not cut.
+        peak: The highest scheduled rate since the cut. Dividing by it keeps the decay's shape.
+        jumped: The schedule rose abruptly, and has not come back.
+        proven: The highest effective rate on the way to a trusted snapshot.
     """
 
     scheduled: float = 0.0
@@ -37,11 +41,12 @@ class Group:
         return self.scheduled * self.scale
 
     def follow(self, scheduled: float) -> None:
-        if scheduled > ABRUPT * self.scheduled and self.proven > 0:
+        if 0 < ABRUPT * self.scheduled < scheduled:
+            self.proven = self.proven or self.rate  # the best guess at what was meant
             self.jumped = scheduled > ABRUPT * self.proven
-        elif self.jumped and scheduled * ABRUPT < self.scheduled:
-            # Or a brief jump would leave the rest of the run that much too slow.
-            self.peak, self.jumped = 0.0, False
+        elif 0 < scheduled * (ABRUPT if self.jumped else CORRECTION) < self.scheduled:
+            # The rate that failed is gone. Its cut would leave the rest of the run far too slow.
+            self.ceiling, self.jumped = None, False
         self.scheduled, self.peak = scheduled, max(self.peak, scheduled)
 
 
@@ -50,28 +55,30 @@ class Ceiling:
     """The rates of one optimizer.
 
     Attributes:
+        schedule: The scheduled rates at the last step.
         rate: The effective rate of the fastest group.
         failed: The last effective rate that had to be cut.
         limit: The most that the ceiling may be relaxed to.
     """
 
     groups: list[Group] = field(default_factory=list)
+    schedule: list[float] = field(default_factory=list)
     rate: float = 0.0
     is_cut: bool = False
     failed: float | None = None
     limit: float = 0.0
 
     def follow(self, scheduled: Sequence[float]) -> None:
-        if scheduled == [group.scheduled for group in self.groups]:
+        if not scheduled or scheduled == self.schedule:
             return
+        self.schedule = list(scheduled)
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             ceilings = [group.ceiling for group in self.groups if group.ceiling is not None]
             self.groups.append(Group(ceiling=max(ceilings, default=None)))
-        if scheduled:
-            del self.groups[len(scheduled) :]
-            for group, rate in zip(self.groups, scheduled, strict=True):
-                group.follow(rate)
-            self._refresh()
+        del self.groups[len(scheduled) :]
+        for index, group in enumerate(self.groups):
+            group.follow(scheduled[index])
+        self._refresh()
 
     @property
     def proven(self) -> float:
@@ -79,7 +86,7 @@ class Ceiling:
 
     @property
     def scheduled(self) -> float:
-        return max((group.scheduled for group in self.groups), default=0.0)
+        return max(self.schedule, default=0.0)
 
     def prove(self, rates: Sequence[float]) -> None:
         for group, rate in zip(self.groups, rates, strict=False):
@@ -89,7 +96,8 @@ class Ceiling:
         """Brings the fastest group down to this rate."""
         twice = self.failed is not None and self.rate <= 2 * self.failed
         jumped = any(group.jumped for group in self.groups)  # that rate was never meant
-        self.limit = to if jumped else min(MOST_RELAXED * to, self.rate / (2 if twice else 1))
+        room = max(MOST_RELAXED * to, min(DEEP_CUT_SHARE * self.rate, DEEP_CUT_RELAXED * to))
+        self.limit = to if jumped else min(room, self.rate / (2 if twice else 1))
         self.failed = self.rate
         bases = [min(group.rate, group.proven or group.rate) for group in self.groups]
         factor = max(to / (max(bases, default=0.0) or 1.0), BYSTANDER_CUT)
@@ -112,4 +120,4 @@ class Ceiling:
         return True
 
     def _refresh(self) -> None:
-        self.rate = max([group.rate for group in self.groups], default=0.0)
+        self.rate = max([group.rate for group in self.groups] if self.is_cut else self.schedule)

@@ -1,7 +1,5 @@
 """Takes snapshots on schedule, and trusts each only after a calm probation."""
 
-from copy import deepcopy
-
 from autoguard.decide.ledger import PROBATION, Entry, Ledger
 from autoguard.decide.state import PolicyState
 from autoguard.predict.observation import Observation
@@ -15,7 +13,7 @@ def record(state: PolicyState, ledger: Ledger, step: int, interval: int) -> int 
     depth = state.budgets.depth
     state.next_snapshot = depth + min(max(depth - state.anchor_depth, FIRST_INTERVAL), interval)
     if (key := ledger.new_key(step)) is not None:
-        predictors = [deepcopy(channel.predictor) for channel in state.channels]
+        predictors = [channel.predictor.copy() for channel in state.channels]
         rates = [[group.rate for group in channel.ceiling.groups] for channel in state.channels]
         ledger.entries.append(Entry(key, step, depth, predictors, rates))
     return key

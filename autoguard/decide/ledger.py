@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 from autoguard.predict.predictor import Predictor
 
@@ -11,14 +12,16 @@ PROBATION = 8  # calm steps before a snapshot is trusted
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """Attributes:
-    key: Names the tensors in the store.
-    step: The state is from before this step.
-    depth: The updates that its weights have had.
-    predictors: The statistics as they were, for each channel.
-    rates: The effective rates as they were, for each channel and group.
-    losses: The first losses on these weights, for each channel.
-    calm: Calm steps since it was taken.
+    """One snapshot.
+
+    Attributes:
+        key: Names the tensors in the store.
+        step: The state is from before this step.
+        depth: The updates that its weights have had.
+        predictors: The statistics as they were, for each channel.
+        rates: The effective rates as they were, for each channel and group.
+        losses: The first losses on these weights, for each channel.
+        calm: Calm steps since it was taken.
     """
 
     key: int
@@ -60,7 +63,7 @@ class Ledger:
             others = [entry for entry in self.entries if entry is not keep]
             if not others:
                 return None
-            self.entries.remove(min(others, key=lambda entry: self._worth(entry, step)))
+            self.entries.remove(min(others, key=partial(self._worth, step, self.best())))
         self._next_key += 1
         return self._next_key
 
@@ -93,7 +96,7 @@ class Ledger:
         left = f"at most {self.slots} will be kept" if self.slots else "there will be no rollback"
         return f"a snapshot does not fit in memory, so {left}; snapshot_memory_gb sets the budget"
 
-    def _worth(self, entry: Entry, step: int) -> float:
+    def _worth(self, step: int, best: Entry | None, entry: Entry) -> float:
         """The gap that its loss would leave, by ratio of ages: that spaces them geometrically."""
         if not entry.trusted:
             return -1.0
@@ -101,7 +104,7 @@ class Ledger:
         index = trusted.index(entry)
         if entry is trusted[-1]:
             return math.inf
-        if entry is self.best():
+        if entry is best:
             return 1e9
         if step - entry.step > self.max_age:
             return 0.0

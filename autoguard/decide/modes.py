@@ -27,6 +27,9 @@ class Observer(Policy):
             return Plan()
         plan = super().decide(seen)
         self.state.dead = False
+        if not plan.decisions:
+            plan.update, plan.snapshot = True, None
+            return plan
         decisions = [replace(d, applied=False) for d in plan.decisions if d.action != "hold"]
         if any(decision.action in HEAVY for decision in decisions):
             depth = state.budgets.furthest

@@ -3,24 +3,27 @@
 import math
 
 from autoguard.decide import blame, wording
-from autoguard.decide.budgets import SKIP_WINDOW
 from autoguard.decide.plan import Plan
 from autoguard.decide.remedies import Remedies
 from autoguard.decide.state import Alert
 from autoguard.decide.trial import Trial, Verdict
 from autoguard.predict.baseline import WINDOW
+from autoguard.predict.damage import FAR_SPANS, GARBAGE_SPANS, WILD_STREAK
+from autoguard.predict.findings import Finding
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import FAR_SPANS, WILD_STREAK, Finding
 
 CALM_RISK, WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.25, 0.5, 0.7, 0.85
 TIGHT_CLIP = 3.0  # times the recent median norm
 RELAX_STEPS, RELAX_FACTOR = 150, 1.5
 # Wild batches are skipped for this long. A bad shard ends; a lasting change must be learnt.
 PATIENCE = 14
-LONG_PATIENCE, GARBAGE_SPANS = 32, 50.0  # no real change of data gives such a loss
-PLAINLY_WEIGHTS = (Finding.CORRUPT, Finding.LEAP, Finding.OVERHEATED)  # so no trial is needed
+LONG_PATIENCE = 32  # for garbage
+# No change of data explains these, so they need no trial.
+PLAINLY_WEIGHTS = (Finding.CORRUPT, Finding.LEAP, Finding.FREAK, Finding.OVERHEATED)
+BAD_DATA = ("bad_input", "ids_out_of_range")
 SAME_BUG = 2  # rollbacks after which a fault with a known birthplace is taken for a bug
-RISING_SHIFTS = 4  # re-baselines, each to a higher loss, that make a divergence
+RISING_SHIFTS = 4  # re-baselines, with no recovery between them, that make a divergence
+RISEN = 3.0  # and by this factor in all
 SAME_LEVEL = 0.5  # of the loss
 MOST_UNUSABLE = 40  # steps in a row
 
@@ -112,7 +115,7 @@ class Policy(Remedies):
 
     def _reject(self, finding: Finding) -> None:
         """One bad batch is skipped. Several put the weights under suspicion."""
-        channel, state, step = self.channel, self.state, self.seen.step
+        channel = self.channel
         if channel.unusable:  # overflows that went on until the scale could fall no further
             channel.unusable += 1
             if channel.unusable > MOST_UNUSABLE:
@@ -125,13 +128,9 @@ class Policy(Remedies):
             if finding is Finding.WILD and channel.waited >= patience:
                 self._accept_shift(loss)
                 return
-        elif self.seen.origin not in ("bad_input", "ids_out_of_range"):
-            skips = state.budgets.recent_skips(step)
-            many = len(skips) >= max(self.skip_budget / 2, WILD_STREAK)
-            tested = state.last_rollback is not None and step - state.last_rollback < SKIP_WINDOW
-            if channel.predictor.bad_steps >= WILD_STREAK or (many and not tested):
-                self._damaged(finding, since=skips[0] if many else step)
-                return
+        elif channel.predictor.bad_steps >= WILD_STREAK and self.seen.origin not in BAD_DATA:
+            self._damaged(finding)
+            return
         self._skip(finding, self.describe(finding))
 
     def _skip(self, finding: Finding, why: str) -> None:
@@ -143,20 +142,20 @@ class Policy(Remedies):
                 "skip_budget", situation, "outlying_batches" if finding is Finding.WILD else None
             )
 
-    def _damaged(self, finding: Finding, since: int | None = None) -> None:
-        """Roll back to before the onset, and put the rollback on trial unless the cause is plain."""
+    def _damaged(self, finding: Finding) -> None:
+        """Rolls back to before the onset; on trial, unless the cause is plain."""
         state, channel, seen = self.state, self.channel, self.seen
         why, relapsed = self.describe(finding), blame.relapses(state, seen.step)
-        onset = min(blame.onset(state, channel, finding, seen.step), since or seen.step)
+        onset = blame.onset(state, channel, finding, seen.step)
         target = self.ledger.before(onset, seen.step)
         bug = blame.is_sudden_fault(channel, finding, seen)
-        cut_to = None if bug else blame.cut_for(state, channel, finding, seen.step)
+        too_fast = not bug and blame.implicates_rate(state, channel, finding, seen.step)
+        cut_to = blame.cut_for(state, channel, finding, seen) if too_fast else None
         non_finite = finding in (Finding.NON_FINITE, Finding.CORRUPT)
         cause = None if non_finite and not blame.is_blow_up(channel) else "unknown"
         if self.config.mode == "stop":
-            self.stop(
-                finding.value, why, cause and ("unknown" if cut_to is None else "learning_rate")
-            )
+            suspect = "learning_rate" if too_fast or not channel.ceiling.proven else "unknown"
+            self.stop(finding.value, why, cause and suspect)
         elif bug and relapsed >= SAME_BUG:
             self.stop("fault_returns", f"{why}, again after {relapsed} rollbacks", None)
         elif target is None:
@@ -208,14 +207,13 @@ class Policy(Remedies):
         """A new level is a change of data. One after another, with no fall between, is not."""
         state, base = self.state, self.channel.predictor.baseline
         last = state.shifts[-1] if state.shifts else math.nan
-        recovered, rose = base.gain > abs(last) / 4, loss > last + SAME_LEVEL * abs(last)
+        recovered = base.gain > abs(last) / 4
         if recovered and abs(loss - last) <= SAME_LEVEL * abs(last):
             self.channel.familiar_loss = max(loss, last) + SAME_LEVEL * abs(last)
-        state.shifts = [*state.shifts, loss] if rose and not recovered else [loss]
-        if len(state.shifts) >= RISING_SHIFTS:
-            situation = (
-                f"the loss rose to a new level {RISING_SHIFTS} times, on trusted weights too"
-            )
+        earlier = [] if recovered else state.shifts[:1] + state.shifts[1:][2 - RISING_SHIFTS :]
+        state.shifts = [*earlier, loss]
+        if len(state.shifts) >= RISING_SHIFTS and loss > RISEN * abs(state.shifts[0]):
+            situation = "the loss rose to a new level again and again, on trusted weights too"
             self.stop("rebaseline_budget", situation, "unknown")
         else:
             self.rebaseline(loss)

@@ -1,6 +1,5 @@
 """Each remedy: what it changes in the state and the plan, and the decision that reports it."""
 
-from copy import deepcopy
 from typing import Any
 
 from autoguard.config import GuardConfig
@@ -11,8 +10,9 @@ from autoguard.decide.plan import Plan, Stop
 from autoguard.decide.state import Alert, Channel, PolicyState, Relapse
 from autoguard.decide.trial import Trial
 from autoguard.predict import heat
+from autoguard.predict.findings import Finding
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import Finding, Predictor
+from autoguard.predict.predictor import Predictor
 from autoguard.record.text import count, number
 from autoguard.record.types import Decision
 
@@ -176,18 +176,19 @@ class Remedies:
             self.note("hold", "testing_weights", message, steps=trial.steps)
         self.plan.restore, self.plan.update = target.key, False
         state.budgets.rollbacks += 1
-        state.last_rollback = step
         self._set_depth(target.depth)
         for index, channel in enumerate(state.channels):
             known = index < len(target.predictors)
-            channel.predictor = deepcopy(target.predictors[index]) if known else self._predictor()
+            channel.predictor = target.predictors[index].copy() if known else self._predictor()
             channel.predictor.last_good = max(channel.predictor.last_good, target.step)
             channel.alert, channel.clip_norm = Alert.CALM, None
 
     def uphold(self, to_step: int, cut_to: float | None, reason: str, why: str) -> None:
         """The rollback stands."""
         state, step = self.state, self.seen.step
-        state.relapse = Relapse(step, to_step, blame.relapses(state, step) + 1)
+        state.relapse = Relapse(
+            step, to_step, blame.relapses(state, step) + 1, state.budgets.furthest
+        )
         state.calm_since = step
         if cut_to is not None:
             self.lower_rate(min(cut_to, self.channel.ceiling.rate), reason, why)

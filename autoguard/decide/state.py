@@ -46,25 +46,26 @@ class Relapse:
     step: int
     to_step: int
     count: int
+    furthest: int  # how deep the run had come
 
 
 @dataclass(slots=True)
 class PolicyState:
-    """Attributes:
-    last_rollback: Its step, whether it stood or not.
-    calm_since: The step of the last heavy remedy or relaxation.
-    next_snapshot: The depth at which the next snapshot is due.
-    anchor_depth: The depth at the last re-baseline; snapshots come faster soon after one.
-    shifts: The loss at each of the last re-baselines, while each was above the one before.
-    dead: In `observe` mode, the run went non-finite and has not come back.
-    tried: How often each remedy was used since the last long calm.
+    """All of it.
+
+    Attributes:
+        calm_since: The step of the last heavy remedy or relaxation.
+        next_snapshot: The depth at which the next snapshot is due.
+        anchor_depth: The depth at the last re-baseline; snapshots come faster soon after one.
+        shifts: The loss at the first and the last re-baselines since the loss last recovered.
+        dead: In `observe` mode, the run went non-finite and has not come back.
+        tried: How often each remedy was used since the last long calm.
     """
 
     channels: list[Channel] = field(default_factory=list)
     budgets: Budgets = field(default_factory=Budgets)
     trial: Trial | None = None
     relapse: Relapse | None = None
-    last_rollback: int | None = None
     calm_since: int = 0
     next_snapshot: int = 0
     anchor_depth: int = 0

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from autoguard.predict import stats
+from autoguard.predict.findings import SLOW, Finding
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import SLOW, Finding, Predictor
+from autoguard.predict.predictor import Predictor
 
 HOLD_STEPS, SLOW_HOLD_STEPS = 3, 8  # a small rise takes more batches to tell from noise
-FREAK_BATCH = 100.0  # times the held loss
 
 
 class Verdict(Enum):
@@ -80,6 +80,4 @@ class Trial:
             return Verdict.BAD_STRETCH
         if len(self.losses) < self.steps:
             return Verdict.OPEN
-        if self.expected > FREAK_BATCH * abs(self.held):
-            self.cut_to = None  # the run's very first batch was an outlier, and did the damage
         return Verdict.NEW_DATA if self.held > self.line else Verdict.BAD_WEIGHTS

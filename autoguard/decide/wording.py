@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from autoguard.decide.state import Channel
+from autoguard.predict.findings import Finding
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import Finding, Predictor
+from autoguard.predict.predictor import Predictor
 from autoguard.record.text import number
 
 REMEDIES = {
@@ -43,6 +44,9 @@ def describe(finding: Finding, seen: Observation, predictor: Predictor) -> str:
             return "the loss was NaN with a zero gradient, as when every label is masked"
         case Finding.CORRUPT:
             return "the weights or the optimizer state held a non-finite value"
+        case Finding.FREAK:
+            freak = f"a first gradient norm of {number(max(base.norms))}"
+            return f"{freak}, against a usual {number(base.recent.norm)}, spoiled the moments"
         case Finding.LEAP:
             return (
                 f"the weights grew {number((seen.weight_norm or 0.0) / base.weight_norm)}x at once"

@@ -17,6 +17,8 @@ from autoguard.measure.gradients import values_of
 # Adam's |first moment| / sqrt(second moment) stays under 8 with the usual betas.
 IMPOSSIBLE_MOMENT_RATIO = 100.0
 ABSURD_RATE = 10.0  # for SGD; a rate of 1 is already absurd for the Adam family
+# A non-finite one shows in the weights at once, so the screen need not read them.
+FIRST_MOMENTS = ("exp_avg", "momentum_buffer")
 FP16_ZERO = 2.0**-25  # the largest number that rounds to zero
 
 
@@ -34,7 +36,7 @@ class Audit:
 
     def screen(self) -> Tensor:
         """The size of the weights; non-finite if `find` may find something. No host read."""
-        tensors = [tensor for _, _, tensor in self._state.optimizer_tensors()]
+        tensors = [t for _, key, t in self._state.optimizer_tensors() if key not in FIRST_MOMENTS]
         # Infinity in a buffer is most often a mask.
         tensors += [b.nan_to_num(math.nan, 0.0, 0.0) for _, b in self._buffers()]
         others = 0 * gradients.total(gradients.norms(tensors))  # NaN if any is non-finite
@@ -88,7 +90,7 @@ class Audit:
 
     def _misshapen_state(self) -> Fault | None:
         for param, key, value in self._state.optimizer_tensors():
-            if key in ("exp_avg", "momentum_buffer") and value.numel() != param.numel():
+            if key in FIRST_MOMENTS and value.numel() != param.numel():
                 problem = f"had shape {tuple(value.shape)}, not {tuple(param.shape)}"
                 details = {"kind": f"optimizer state {key} of", "problem": problem}
                 return Fault("initial_state", self._state.names()[id(param)], details)

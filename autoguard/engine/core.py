@@ -26,6 +26,8 @@ from autoguard.measure.meter import Reading
 from autoguard.measure.updates import UpdateSample
 from autoguard.predict.observation import Observation
 
+PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
+PROPORTIONAL = (torch.optim.SGD, torch.optim.ASGD, torch.optim.LBFGS)
 MIRROR_EVERY = 8  # steps between looks at the GPU's spare memory
 
 
@@ -174,6 +176,7 @@ class Engine(Run):
         if scale is not None and scale < loss_scale.COLLAPSED:
             norm = math.nan
         seen = Observation(self.step, loss, norm, reading.rates, channel)
+        seen.proportional = isinstance(self.state.optimizers[channel], PROPORTIONAL)
         seen.update_size, seen.regrouped = reading.update_size, regrouped
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
         if reading.snapshot_lost and self.actuator is not None:
@@ -235,7 +238,7 @@ class Engine(Run):
                 applied, plan = False, self.policy.retract(seen, plan)
         if applied:
             self.state.buffers.save()
-            if plan.snapshot is not None:
+            if plan.snapshot is not None and plan.snapshot % PROFILE_EVERY == 2:
                 self.journal.growth.note_calm(params, seen.grad_norm or 0.0)
         else:
             actuator.withhold(channel, params, seen.overflow)

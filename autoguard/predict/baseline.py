@@ -10,7 +10,11 @@ FIRST_STEPS = 5  # their median loss stands for the untrained model
 FIRST_OUTLIER = 20.0  # times that median: the first batch is unchecked, and may be a freak
 STRIDE = 8  # steps between summaries, once the window is full
 PEAK_DECAY = 0.99  # a step: a peak is half forgotten in 70 steps
-LUCKY_RISE = 1.25
+NOISE_WEIGHT = 0.05  # of one summary: a single window gives the noise only to within a quarter
+LUCKY_RISE = 1.05  # a factor on the norm
+CLEAR_FALL = 0.005  # share of the gain
+# A loss below this share of its span has too little left to lose for its swings to matter.
+STAKE = 0.1
 HIGH_QUANTILE = 0.85
 # Steps over which the best is forgotten, so that one lucky stretch is no standard for ever. An old
 # run forgets more slowly, as its failures are slower too.
@@ -75,6 +79,21 @@ class Baseline:
         best = self.best
         return max(abs(self.start_loss), abs(best.loss), self.gain, 3 * best.noise)
 
+    @property
+    def rise(self) -> float:
+        return self.recent.loss - self.best.loss
+
+    @property
+    def has_stake(self) -> bool:
+        return self.signed or self.recent.loss > STAKE * self.span
+
+    def is_improving(self) -> bool:
+        """Whether the loss has fallen between the last two windows by more than noise explains."""
+        losses = self.losses[-HISTORY:]
+        if not (half := len(losses) // 2):
+            return False
+        return stats.median(losses[:half]) - stats.median(losses[half:]) > self.best.noise / 2
+
     def add(self, loss: float | None, norm: float | None, rate: float, suspect: bool) -> bool:
         """Returns whether the summaries were renewed. A suspect step sets no standard."""
         self.count += 1
@@ -117,10 +136,12 @@ class Baseline:
             self.start_loss, self.best = max(first, recent.loss), replace(recent)
         elif not self.losses:  # with no loss to go by, the norm is judged against its own past
             self._fade(STRIDE / max(MIN_MEMORY, self.count / 2))
-        elif recent.loss + max(recent.noise - best.noise, 0.0) <= best.loss:
+        elif recent.loss + max(recent.noise - best.noise, 0.0) < best.loss:
             # A rising norm is healthy while the loss truly falls. A lucky low excuses little.
             self.best = replace(recent)
-            if best.norm and best.loss - recent.loss < recent.noise / 2:
+            clear_fall = max(recent.noise / 2, CLEAR_FALL * self.gain)
+            if self.count > WINDOW and best.loss - recent.loss < clear_fall:
+                self.best.noise = _towards(best.noise, recent.noise, NOISE_WEIGHT)
                 self.best.norm = min(recent.norm, LUCKY_RISE * best.norm)
                 self.best.high_norm = min(recent.high_norm, LUCKY_RISE * best.high_norm)
         elif (
@@ -132,6 +153,8 @@ class Baseline:
             self._fade(STRIDE / max(MIN_MEMORY, self.count / 2))
             if self.count <= WINDOW:  # until now the estimates came from a handful of steps
                 best.noise = recent.noise
+            elif recent.noise < stats.spread_margin(WINDOW) * best.noise:
+                best.noise = _towards(best.noise, recent.noise, NOISE_WEIGHT)
         if len(self.norms) <= FIRST_STEPS or not self.best.norm:
             self.best.norm, self.best.high_norm = recent.norm, recent.high_norm
             self.peak_norm = self.top_norm = min(self.top_norm, FIRST_OUTLIER * recent.norm)

@@ -10,6 +10,7 @@ HOT = 0.03
 SAFE = 0.025
 SAFE_AT_FIRST = 0.05  # the first updates of a run are its largest
 COOL = 0.02
+VIOLENT = 0.2  # leaves little of the initialisation
 WARM = 0.001  # a sound fine-tune stays below this
 SAMPLES = 3  # their median is the size
 EVERY_STEP_UNTIL = 8
@@ -20,12 +21,14 @@ YOUNG_STRIDE, STRIDE = 4, 16  # steps between samples
 
 @dataclass(slots=True)
 class Heat:
-    """Attributes:
-    sizes: The last samples.
-    since: The step at which updates grew hot. None once the loss has improved on cool ones.
-    onset_rate: The rate that they had then.
-    first: The size of the first update, for each unit of the rate.
-    safe_rate: The rate that would have kept them cool then.
+    """How large the updates are, and since when they have been too large.
+
+    Attributes:
+        sizes: The last samples.
+        since: The step at which updates grew hot. None once the loss has improved on cool ones.
+        onset_rate: The rate that they had then.
+        first: The size of the first update, for each unit of the rate.
+        safe_rate: The rate that would have kept them cool then.
     """
 
     sizes: list[float] = field(default_factory=list)

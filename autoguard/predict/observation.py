@@ -15,6 +15,7 @@ class Observation:
         grad_norm: Unscaled and before clipping. None only in the replay of a log without it.
         rates: The scheduled learning rate of each parameter group.
         channel: Which of the guard's optimizers is stepping.
+        proportional: Its updates grow with the gradient, as SGD's do and Adam's do not.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
         update_size: |change| / |weights| of this optimizer's last update, if it was sampled.
         weight_norm: The size of the weights, at the steps where the state was checked.
@@ -28,6 +29,7 @@ class Observation:
     grad_norm: float | None
     rates: Sequence[float] = ()
     channel: int = 0
+    proportional: bool = False
     overflow: bool = False
     update_size: float | None = None
     weight_norm: float | None = None

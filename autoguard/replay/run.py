@@ -11,25 +11,34 @@ from autoguard.predict.observation import Observation
 from autoguard.record.types import Decision, Metrics
 from autoguard.replay.history import Point
 
+FIRST_OVERFLOWS = 24  # rows
 
-def replay(points: Iterable[Point], config: GuardConfig) -> tuple[list[Decision], list[Metrics]]:
+
+def replay(
+    points: Iterable[Point], config: GuardConfig, with_metrics: bool = True
+) -> tuple[list[Decision], list[Metrics]]:
     """The policy counts rows, however far apart; the results bear the file's step numbers."""
     points = list(points)
     policy = Observer(config.model_copy(update={"mode": "observe"}))
     policy.begin(0)
     decisions: list[Decision] = []
-    metrics = []
+    metrics, bad_norms = [], 0
     for row, (step, loss, norm, rate) in enumerate(points):
-        known_rate = rate is not None and math.isfinite(rate)
-        seen = Observation(row, loss, norm, (rate,) if known_rate else ())  # type: ignore[arg-type]
-        # A log does not say whether a scaler was at work, but that is the usual cause.
+        rates = [rate] if rate is not None and math.isfinite(rate) else []
+        seen = Observation(row, loss, norm, rates)
+        # A log does not say whether a scaler was at work, but that is the usual cause of a lone
+        # non-finite norm, and of a run of them at the start.
         finite_loss = loss is None or math.isfinite(loss)
-        seen.overflow = finite_loss and norm is not None and not math.isfinite(norm)
-        decisions += (_in_file_steps(made, points) for made in policy.decide(seen).decisions)
-        risk, clip = policy.channel.predictor.risk, policy.channel.clip_norm
-        metrics.append(
-            Metrics(step=step, loss=loss, grad_norm=norm, risk=risk, lr=rate, clip_norm=clip)
-        )
+        bad_norms = bad_norms + 1 if norm is not None and not math.isfinite(norm) else 0
+        seen.overflow = finite_loss and 0 < bad_norms <= (FIRST_OVERFLOWS if bad_norms > row else 1)
+        seen.proportional = True  # the cautious guess
+        for made in policy.decide(seen).decisions:
+            decisions.append(_in_file_steps(made, points))
+        if with_metrics:
+            risk, clip = policy.channel.predictor.risk, policy.channel.clip_norm
+            metrics.append(
+                Metrics(step=step, loss=loss, grad_norm=norm, risk=risk, lr=rate, clip_norm=clip)
+            )
     return decisions, metrics
 
 

@@ -54,3 +54,7 @@ def test_relaxing_returns_to_a_rate_that_failed_once_but_not_twice():
     while ceiling.relax(1.5):
         pass
     assert ceiling.rate == pytest.approx(0.5)
+
+
+def test_mending_a_mistyped_rate_lifts_the_cut():
+    assert rates(cut(50.0, 0.004), [50, 0.05]) == [0.004, 0.05]

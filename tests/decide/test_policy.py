@@ -72,6 +72,10 @@ def test_a_healthy_run_is_left_alone(seed):
     assert Run(seed=seed).decisions == []
 
 
+def test_a_long_plateau_raises_no_false_alarm():
+    assert Run(steps=100_000).decisions == []
+
+
 @pytest.mark.parametrize("offset", [-100.0, -1.5, -1.0])
 def test_negative_and_near_zero_losses_are_ordinary(offset):
     assert Run(lambda _, loss, norm: (loss + offset, norm)).decisions == []
@@ -218,3 +222,45 @@ def test_the_state_survives_a_checkpoint_at_any_moment(spans):
     state = Run(storm(spans), steps=spans[0][0] + 4 if spans else 50).policy.state
     saved = checkpoint.Saved(0, state, Tally(), {}, None)
     assert checkpoint.load(checkpoint.dump(saved)) == saved
+
+
+def test_a_loss_that_rises_with_no_witness_is_left_alone_and_snapshots_go_on():
+    run = Run(during(300, 900, lambda loss, norm: (loss + 1, norm)), steps=900)
+    assert run.actions("warn") == []
+    assert run.policy.ledger.trusted()[-1].step > 800
+
+
+def test_a_hard_source_is_trained_on_and_garbage_is_not():
+    def every_25th(factor):
+        return lambda run, *seen: [v * factor for v in seen] if run.step % 25 == 24 else seen
+
+    assert Run(every_25th(50)).actions() == ["skip", "skip"]
+    assert Run(every_25th(1e4)).actions() == ["skip"] * 24
+
+
+def test_frequent_lone_bad_batches_within_the_budget_are_only_skipped():
+    run = Run(lambda run, *seen: nan() if run.step % 7 == 3 else seen)
+    assert set(run.actions()) == {"skip"}
+
+
+def test_an_early_accident_costs_no_cut():
+    assert Run(damage_at(3)).actions("skip") == ["rollback", "hold"]
+
+
+def test_a_freak_first_gradient_is_taken_back():
+    run = Run(during(0, 1, lambda loss, _: (loss, 1e6)))
+    assert [(d.action, d.reason) for d in run.decisions] == [("rollback", "first_gradient_spike")]
+
+
+def test_batches_with_nothing_to_learn_set_no_standard():
+    assert Run(lambda run, *seen: seen if run.step % 3 == 2 else (0.0, 0.0)).decisions == []
+
+
+def test_a_rising_norm_is_seen_under_a_constant_loss():
+    run = Run(lambda run, _, norm: (1.0, norm * 1.05 ** max(run.step - 100, 0)), steps=230)
+    assert run.actions("clip")[:3] == ["warn", "tighten_clip", "lower_lr"]
+
+
+def test_a_slowly_growing_fault_is_not_accepted_for_ever():
+    run = Run(lambda run, *seen: [v * 1.02 ** max(run.step - 100, 0) for v in seen])
+    assert run.stop.reason == "rebaseline_budget"

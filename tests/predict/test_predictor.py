@@ -4,8 +4,9 @@ import random
 import pytest
 
 from autoguard.predict.baseline import HISTORY, STRIDE
+from autoguard.predict.findings import Finding
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import Finding, Predictor
+from autoguard.predict.predictor import Predictor
 
 
 def feed(pairs, predictor=None):

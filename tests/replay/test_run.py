@@ -38,3 +38,10 @@ def test_a_lone_infinite_norm_is_taken_for_a_routine_overflow():
         return loss, math.inf if row % 100 == 50 else norm
 
     assert replay(points(overflow), GuardConfig())[0] == []
+
+
+def test_a_run_of_non_finite_norms_is_reported():
+    decisions, _ = replay(
+        points(lambda row, loss, n: (loss, math.nan if row > 99 else n)), GuardConfig()
+    )
+    assert [d.action for d in decisions] == ["skip", "skip", "rollback"]
