@@ -239,11 +239,8 @@ class Remedies:
         self.note("stop", reason, f"{situation}; stopped the run", **facts)
         tried = wording.remedies(state.tried)
         self.plan.stop = Stop(reason, situation, tried, cause, facts, best.step if best else None)
-        self.plan.update, self.plan.snapshot, self.plan.restore = (
-            False,
-            None,
-            best.key if best else None,
-        )
+        self.plan.update, self.plan.snapshot = False, None
+        self.plan.restore = best.key if best else None
         # Whoever resumes from the stop's checkpoint has mended something, and gets a fresh start.
         depth = best.depth if best else state.budgets.depth
         self.start_afresh()

@@ -129,9 +129,11 @@ class Recorder:
         if self.writer is not None:
             self.thinner.add(row)
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, notable: bool = False) -> None:
         if self.leads:
-            logger.info("autoguard: %s", printable(message))
+            # Where logging was never set up, Python shows nothing below a warning.
+            level = logging.INFO if logger.hasHandlers() and not notable else logging.WARNING
+            logger.log(level, "autoguard: %s", printable(message))
 
     def warn_once(self, topic: str, message: str) -> None:
         """For what concerns this rank alone, and so is no decision."""
@@ -148,10 +150,7 @@ class Recorder:
         fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step}
         fields |= {**tally.counts(), "actions": tally.actions, "message": message}
         self._write("summary", fields)
-        if self.leads:
-            # Where logging was never set up, Python shows nothing below a warning.
-            level = logging.INFO if logger.hasHandlers() and not tally.actions else logging.WARNING
-            logger.log(level, "autoguard: %s: %s", outcome, message)
+        self.say(f"{outcome}: {message}", notable=bool(tally.actions))
         if self.writer is not None:
             self.writer.close()
 
