@@ -215,7 +215,8 @@ class Remedies:
         if old.top_norm and not self.channel.predictor.adversarial:
             # The first gradients of new data can be large enough to kill a network.
             self._move_to(Alert.TIGHTENED)
-            self.channel.clip_norm = old.top_norm
+            # An adaptive optimizer loses no speed to a tight clip, and keeps its moments fresh.
+            self.channel.clip_norm = old.top_norm if self.seen.proportional else old.peak_norm / 2
         moved = f"the loss moved from {number(old.best.loss)} to {number(loss)} for good"
         self.note(
             "rebaseline", "data_changed", f"{moved}; took that as normal", old_loss=old.best.loss

@@ -24,7 +24,7 @@ NORM_RISE = 3.0  # times the norm at the best loss: healthy norms wander by two
 # Where a loss is a weaker witness: one that can be negative, or that has no history yet.
 STRONG_NORM_RISE = 10.0
 RUNAWAY_NORM = 30.0  # with no loss to go by
-KICK = 8.0  # times the smallest of the first norms
+KICK = 4.0  # times the norm of the step before
 RATE_RISE = 1.25  # times the rate at the best loss
 SWOLLEN = 3.0  # times the rate at which the updates grew hot
 YOUNG = 2 * HISTORY  # steps
@@ -102,15 +102,14 @@ def _is_unlearning(run: "Predictor", loss: float) -> bool:
 
 
 def _starts_violently(run: "Predictor", rate: float) -> bool:
-    """Updates that feed on each other: they grow huge, and throw the loss back to its start."""
+    """Updates that feed on each other: they grow huge, and one of them throws the loss up."""
     base, heat = run.baseline, run.heat
     if heat.size < max(run.caution * VIOLENT, NORM_RISE * heat.first * rate):
         return False
     if base.signed or run.adversarial or len(base.losses) <= FIRST_STEPS:
         return False
-    thrown_back = max(base.losses[2:]) > base.start_loss - DRIFT_GAIN_SHARE * base.span
-    bounced = any(after > before for before, after in pairwise(base.losses[1:]))
-    return thrown_back and bounced and base.top_norm > KICK * min(base.norms, default=0.0)
+    steps = pairwise(zip(base.losses[1:], base.norms[1:], strict=False))
+    return any(loss > last and norm > KICK * usual for (last, usual), (loss, norm) in steps)
 
 
 def _is_minimised(base: Baseline) -> bool:

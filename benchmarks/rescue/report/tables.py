@@ -121,6 +121,8 @@ def _share(flags: Sequence[bool]) -> str:
 
 
 def _offset(result: Result, actions: Collection[str]) -> str:
-    first = next((each.step for each in result.run.decisions if each.action in actions), None)
+    # The start-up warning about an absurd rate is no prediction.
+    made = (each for each in result.run.decisions if each.reason != "absurd_lr")
+    first = next((each.step for each in made if each.action in actions), None)
     failure = result.failure_step
     return "none" if first is None or failure is None else f"{first - failure:+d}"
