@@ -50,7 +50,7 @@ def train(windows: Tensor, rate: float, guarded: bool, steps: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-5, 5e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-5, 5e-3])
     parser.add_argument("--steps", type=int, default=80)
     args, windows = parser.parse_args(), load_windows()
     for rate in args.rates:

@@ -46,4 +46,4 @@ class CharTransformer(nn.Module):
 
 
 def warm_up(step: int) -> float:
-    return min(1.0, (step + 1) / (0.6 * STEPS))
+    return (step + 1) / STEPS

@@ -70,7 +70,7 @@ def plot(runs: dict[str, tuple[list[float], float]], guard: AutoGuard, path: Pat
     metrics = read_metrics(guard.log_path)
     bottom.semilogy([row.step for row in metrics], [row.lr for row in metrics], BLUE)
     top.set(ylabel="training loss", title="A warm-up that runs too high")
-    top.legend(loc="center right", frameon=False)
+    top.legend(loc=(0.6, 0.2), frameon=False)
     bottom.set(xlabel="step", ylabel="learning rate")
     figure.savefig(path, dpi=110)
 
@@ -80,7 +80,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/demo"))
     out = parser.parse_args().out
     torch.set_num_threads(1)  # more threads only slow a model this small
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(f"{package}.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
 
     guard = AutoGuard()
