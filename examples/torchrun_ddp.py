@@ -15,16 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from autoguard import GuardedOptimizer
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", default="runs/torchrun_ddp", help="the output folder")
-    log = Path(parser.parse_args().out) / "decisions.jsonl"
-
-    device = torch.device("cpu")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+def train(device: torch.device, log: Path) -> None:
     rank = dist.get_rank()
     torch.manual_seed(rank)
 
@@ -46,6 +37,20 @@ def main() -> None:
     optimizer.close()
     if rank == 0:
         print(f"Final loss {loss.item():.3f}. See the decisions with: autoguard log {log}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", default="runs/torchrun_ddp", help="the output folder")
+    log = Path(parser.parse_args().out) / "decisions.jsonl"
+
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(device, log)
+    # Only now that the model is gone: under gloo, one that outlives its group can hang at exit.
     dist.destroy_process_group()
 
 
