@@ -1,4 +1,4 @@
-"""Every use of a private torch or Lightning name. `tests/test_upstream.py` watches each one."""
+"""Every use of another library's private name. `tests/test_upstream.py` watches each one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 foreach_norm: Any = torch._foreach_norm
+# Of `transformers.Trainer`. No public hook comes before a save, and none asks for one.
+SAVE_CHECKPOINT = "_save_checkpoint"
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
@@ -93,3 +95,8 @@ def averaged_model(callback: object) -> nn.Module | None:
 def logger_step(trainer: Any) -> int:
     """The step axis of Lightning's loggers. `global_step` runs faster with several optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def look_up_step_again(accelerated: Any) -> None:
+    """With a scaler, accelerate's optimizer keeps its own reference to the inner `step`."""
+    accelerated.__setstate__({})

@@ -80,8 +80,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/demo"))
     out = parser.parse_args().out
     torch.set_num_threads(1)  # more threads only slow a model this small
-    for package in ("lightning.pytorch", "pytorch_lightning", "lightning_fabric"):
-        logging.getLogger(f"{package}.utilities.rank_zero").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
 
     guard = AutoGuard()

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.accelerators import reset_accelerate
+
 
 @pytest.fixture(scope="session", autouse=True)
 def one_thread() -> None:
@@ -9,6 +11,12 @@ def one_thread() -> None:
     import torch
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def forget_accelerators():
+    yield
+    reset_accelerate()
 
 
 @pytest.fixture

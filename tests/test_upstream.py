@@ -1,11 +1,15 @@
-"""Each test fails if torch or Lightning changes a private name that the guard relies on."""
+"""Each test fails if another library changes a private name that the guard relies on."""
 
+import inspect
 import warnings
 
 import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from lightning.fabric import Fabric
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.compile import from_compiled
@@ -133,3 +137,20 @@ def test_logger_step(tmp_path):
     job = Job(6, accumulate=2)
     job.fit(tmp_path)
     assert upstream.logger_step(job.trainer) == 3
+
+
+def test_save_checkpoint():
+    save = getattr(transformers.Trainer, upstream.SAVE_CHECKPOINT)
+    assert list(inspect.signature(save).parameters) == ["self", "model", "trial"]
+
+
+def test_look_up_step_again(forget_accelerators):
+    weight, calls = nn.Parameter(torch.ones(1)), []
+    inner, scaler = optim.SGD([weight]), torch.amp.GradScaler("cpu")
+    Accelerator(cpu=True)
+    accelerated = AcceleratedOptimizer(inner, scaler=scaler)
+    inner.step = lambda _: calls.append("new step")
+    upstream.look_up_step_again(accelerated)
+    scaler.scale(weight.sum()).backward()
+    accelerated.step()
+    assert calls == ["new step"]

@@ -1,5 +1,7 @@
 """The guard for Lightning's Trainer."""
 
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Callable
@@ -8,7 +10,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -17,24 +18,19 @@ from autoguard.config import GuardConfig
 from autoguard.engine import setups
 from autoguard.integrations.callback import GuardCallback
 from autoguard.integrations.lightning_averages import averages
+from autoguard.integrations.lightning_base import Callback
 from autoguard.integrations.lightning_steps import Takeover
 from autoguard.record.types import Decision
 
-# `pytorch_lightning` comes with Lightning, and is a second copy of its classes. To a type
-# checker, every hook of one copy clashes with the other's.
 if TYPE_CHECKING:
-
-    class OldCallback: ...
-
-else:
-    from pytorch_lightning import Callback as OldCallback
+    import lightning.pytorch as pl
 
 logger = logging.getLogger("autoguard")
 
 KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
 
 
-class AutoGuard(GuardCallback, pl.Callback, OldCallback):
+class AutoGuard(GuardCallback, Callback):
     """Guards every optimizer of a `Trainer`: `Trainer(callbacks=[AutoGuard()])`.
 
     It works with both `lightning.pytorch` and `pytorch_lightning`.

@@ -34,7 +34,6 @@ except ModuleNotFoundError as error:
 # Our entry in `trainer_state.json`. As an `ExportableState` the callback would be rebuilt without
 # its arguments, and would fail on a checkpoint that was made without it.
 STATE_KEY = "autoguard"
-SAVE_CHECKPOINT = "_save_checkpoint"  # no public hook comes before a save, and none asks for one
 STEP_IN_BACKWARD = ("lomo", "layerwise")  # endings of `TrainingArguments.optim`
 
 Method = Callable[..., Any]
@@ -94,10 +93,9 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         """The hooks give no loss, come after clipping, and cannot cancel a step."""
         patch(patches, trainer, "training_step", partial(self._training_step, trainer))
         patch(patches, trainer, "log", self._log)
-        patch(patches, trainer, SAVE_CHECKPOINT, partial(self._save, trainer))
+        patch(patches, trainer, upstream.SAVE_CHECKPOINT, partial(self._save, trainer))
         patch(patches, trainer.accelerator, "backward", partial(self._backward, trainer))
-        # With a scaler, accelerate keeps its own reference to `step`; this makes it look again.
-        look_again = partial(trainer.optimizer.__setstate__, {})
+        look_again = partial(upstream.look_up_step_again, trainer.optimizer)
         patches.callback(look_again)
         patch(patches, optimizer, "step", self._step)
         look_again()
@@ -197,7 +195,7 @@ def _save_at_stop(trainer: Any, folder: Path) -> Path:
     trainer.args.output_dir = str(folder)
     trainer.args.push_to_hub = trainer.args.save_only_model = False
     try:
-        getattr(trainer, SAVE_CHECKPOINT)(trainer.model_wrapped, None)
+        getattr(trainer, upstream.SAVE_CHECKPOINT)(trainer.model_wrapped, None)
     finally:
         trainer.args = args
     return folder / f"checkpoint-{trainer.state.global_step}"

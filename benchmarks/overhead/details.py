@@ -13,6 +13,7 @@ from statistics import fmean
 import lightning as L
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from autoguard import AutoGuard, GuardedOptimizer
 from autoguard.act.snapshots import Snapshots
@@ -91,7 +92,7 @@ def callback_against_wrapper(rounds: int = 20, steps: int = 150) -> str:
                 enable_model_summary=False,
                 **quiet,
             )
-            trainer.fit(job, list(torch.randint(VOCABULARY, (steps, 2, 4))))
+            trainer.fit(job, DataLoader(torch.randint(VOCABULARY, (steps, 2, 4)), batch_size=None))
             seconds[wrapped] += [b - a for a, b in zip(job.stamps, job.stamps[1:], strict=False)]
     low = {key: fmean(sorted(values)[: len(values) // 10]) for key, values in seconds.items()}
     return (
@@ -99,25 +100,38 @@ def callback_against_wrapper(rounds: int = 20, steps: int = 150) -> str:
     )
 
 
-def long_run(steps: int = 1_000_000, window: int = 5_000) -> str:
-    model = nn.Linear(4, 4)
-    grads = [torch.randn_like(param) for param in model.parameters()]
-    lines, noise = [], random.Random(0)
+class _Idler:
+    """A guard on a tiny model whose gradients never change, so that its own work is most of it."""
+
+    def __init__(self, log: Path) -> None:
+        model = nn.Linear(4, 4)
+        for param in model.parameters():
+            param.grad = torch.randn_like(param)
+        inner = torch.optim.SGD(model.parameters(), 1e-9)
+        self.optimizer, self.log = GuardedOptimizer(inner, model, log_path=log), log
+        self.noise = random.Random(0)
+
+    def train(self, steps: int) -> float:
+        """Returns the seconds a step."""
+        started = time.process_time()
+        for _ in range(steps):
+            self.optimizer.step(loss=self.noise.gauss(1, 0.1))
+        return (time.process_time() - started) / steps
+
+
+def long_run(ages: tuple[int, int] = (10_000, 1_000_000), turns: int = 20, turn: int = 256) -> str:
+    """The two ages are timed in turns at the end, as the machine's speed drifts over minutes."""
     with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "log.jsonl")
-        optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 1e-9), model, log_path=log)
-        for param, grad in zip(model.parameters(), grads, strict=True):
-            param.grad = grad
-        for step in range(1, steps + 1):
-            if step % window == 1:
-                started = time.process_time()
-            optimizer.step(loss=noise.gauss(1, 0.1))
-            if step in (10_000, steps):
-                micros = 1e6 * (time.process_time() - started) / window
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-                lines.append(
-                    f"at step {step:,}: {micros:.0f} µs a step with the update, peak memory "
-                    f"{peak:.0f} MiB, log {log.stat().st_size / 1e6:.1f} MB"
-                )
-        optimizer.close()
+        runs, peaks = [_Idler(Path(folder, f"{age}.jsonl")) for age in ages], []
+        for run, age in zip(runs, ages, strict=True):
+            run.train(age)
+            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        times = zip(*([run.train(turn) for run in runs] for _ in range(turns)), strict=True)
+        lines = [
+            f"at step {age:,}: {1e6 * fmean(seconds):.0f} µs a step with the update, peak memory "
+            f"{peak:.0f} MiB, log {run.log.stat().st_size / 1e6:.1f} MB"
+            for run, age, seconds, peak in zip(runs, ages, times, peaks, strict=True)
+        ]
+        for run in runs:
+            run.optimizer.close()
     return "\n".join(lines)

@@ -16,7 +16,7 @@ from tests.distributed import jobs
 from tests.distributed.jobs import agreed, assert_same, local, ranks_for
 from tests.distributed.launch import COLLECTIVE_TIMEOUT, LOOPBACK, free_port, on_ranks
 
-LAYOUTS = ["ddp", "zero", "fsdp2", "tp", "fsdp1"]
+LAYOUTS = ["ddp", "zero", "fsdp2", "tp", "fsdp1", "hsdp"]
 
 
 class CpuFSDPStrategy(FSDPStrategy):
@@ -51,6 +51,8 @@ class Module(pl.LightningModule):
     def configure_model(self):
         if self.layout == "fsdp2":
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+        elif self.layout == "hsdp":  # the mesh's second dimension shards, and its first replicates
+            fully_shard(self.net, mesh=self.device_mesh)
         elif self.layout == "tp":
             plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
             parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
@@ -70,7 +72,7 @@ class Module(pl.LightningModule):
 
     def training_step(self, *_):
         ids, x, y = jobs.batch(self.global_step, jobs.data_part(self.layout, self.global_rank))
-        if self.global_step in self.nan_batches and (self.global_rank or self.layout == "tp"):
+        if self.global_step in self.nan_batches and (self.global_rank == 1 or self.layout == "tp"):
             x = x * math.nan
         return torch.nn.functional.mse_loss(self.net(ids, x), y)
 
@@ -82,15 +84,14 @@ def strategy_for(layout):
         whole = layout == "fsdp1 unsharded"
         sharding = ShardingStrategy.NO_SHARD if whole else ShardingStrategy.FULL_SHARD
         return CpuFSDPStrategy(sharding_strategy=sharding)
-    sizes = (1, 2) if layout == "tp" else (2, 1)
-    return ModelParallelStrategy(*sizes)
+    return ModelParallelStrategy(*{"tp": (1, 2), "hsdp": (2, 2), "fsdp2": (2, 1)}[layout])
 
 
 def fit(module, folder, *callbacks, steps=8, resume=None, **settings):
     settings.setdefault("strategy", strategy_for(module.layout))
     trainer = pl.Trainer(
         accelerator="cpu",
-        devices=2,
+        devices=ranks_for(module.layout),
         max_steps=steps,
         default_root_dir=folder,
         callbacks=list(callbacks),

@@ -7,27 +7,17 @@ import torch
 from torch import nn
 
 from autoguard import GuardedOptimizer, read_metrics
+from tests.accelerators import reset_accelerate
 
 accelerate = pytest.importorskip("accelerate")
 
 PRECISIONS = ["no", "bf16", "fp16"]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    forget_accelerators()
-
-
-def forget_accelerators():
-    """Accelerate keeps the precision in a singleton, which only this private call clears."""
-    accelerate.state.AcceleratorState._reset_state(True)
-    accelerate.state.GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("forget_accelerators")
 
 
 class Run:
     def __init__(self, precision="no", guarded=True, fused=False, log=None):
-        forget_accelerators()
+        reset_accelerate()
         self.accelerator = accelerator = accelerate.Accelerator(
             cpu=True, mixed_precision=precision, gradient_accumulation_steps=2
         )

@@ -4,6 +4,8 @@ import csv
 import gc
 import math
 import pickle
+import subprocess
+import sys
 import weakref
 
 import lightning.pytorch as pl
@@ -282,6 +284,17 @@ def test_the_pytorch_lightning_package(tmp_path):
     trainer = make_trainer(tmp_path, guard, package=pytorch_lightning, gradient_clip_val=0.01)
     trainer.fit(module)
     assert actions(guard) == [(3, "skip")] and finite(state(module, *trainer.optimizers))
+
+
+def test_importing_the_guard_leaves_lightnings_messages_with_their_logger():
+    program = """
+import logging, lightning
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+from autoguard import AutoGuard
+lightning.Trainer(callbacks=[AutoGuard()], accelerator="cpu", logger=False)
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert b"GPU available" not in ended.stdout + ended.stderr
 
 
 class New(Plain, pl.LightningModule):

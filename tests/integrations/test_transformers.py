@@ -15,21 +15,14 @@ from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, read_log,
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
-from accelerate.state import AcceleratorState, GradientState  # noqa: E402
+from accelerate.state import AcceleratorState  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
 from autoguard import AutoGuardCallback  # noqa: E402
 
 VOCABULARY = 32
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    """Accelerate keeps the precision in a singleton, which only this private call clears."""
-    yield
-    AcceleratorState._reset_state(True)
-    GradientState._reset_state()
+pytestmark = pytest.mark.usefixtures("forget_accelerators")
 
 
 class Faulty(transformers.Trainer):
