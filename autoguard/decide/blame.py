@@ -59,7 +59,7 @@ def is_sudden_fault(channel: Channel, finding: Finding, seen: Observation) -> bo
 def _overheated(channel: Channel) -> bool:
     """The rate has climbed since the updates grew hot. At a steady rate, a hot start is usual."""
     heat = channel.predictor.heat
-    return heat.since is not None and channel.ceiling.rate > heat.onset_rate
+    return heat.since is not None and (channel.ceiling.rate > heat.onset_rate or heat.is_swamping())
 
 
 def _forewarned(channel: Channel, step: int) -> bool:
@@ -85,6 +85,13 @@ def cut_fell_short(channel: Channel) -> bool:
     )
 
 
+def cut_overshot(state: PolicyState, channel: Channel) -> bool:
+    """A very deep cut is a guess. It is corrected early, while the loss is falling fast."""
+    base = channel.predictor.baseline
+    young = base.count <= YOUNG and not state.anchor_depth
+    return channel.ceiling.guessed and young and base.is_improving()
+
+
 def rate_jumped(channel: Channel) -> bool:
     return 0 < RATE_JUMP * channel.ceiling.proven < channel.ceiling.rate
 
@@ -93,7 +100,7 @@ def implicates_rate(state: PolicyState, channel: Channel, finding: Finding, step
     """Sudden trouble at a steady rate may be an accident, and a retry is cheap."""
     recurs = state.relapse is not None and step - state.relapse.step < RECURRENCE_STEPS
     foreseen = finding in SLOW or _forewarned(channel, step) or _overheated(channel)
-    return recurs or foreseen or rate_jumped(channel)
+    return recurs or foreseen or rate_jumped(channel) or channel.predictor.heat.size > 1
 
 
 def cut_for(state: PolicyState, channel: Channel, finding: Finding, seen: Observation) -> float:

@@ -59,6 +59,7 @@ class Ceiling:
         rate: The effective rate of the fastest group.
         failed: The last effective rate that had to be cut.
         limit: The most that the ceiling may be relaxed to.
+        guessed: The last cut was very deep.
     """
 
     groups: list[Group] = field(default_factory=list)
@@ -67,6 +68,7 @@ class Ceiling:
     is_cut: bool = False
     failed: float | None = None
     limit: float = 0.0
+    guessed: bool = False
 
     def follow(self, scheduled: Sequence[float]) -> None:
         if not scheduled or scheduled == self.schedule:
@@ -98,7 +100,7 @@ class Ceiling:
         jumped = any(group.jumped for group in self.groups)  # that rate was never meant
         room = max(MOST_RELAXED * to, min(DEEP_CUT_SHARE * self.rate, DEEP_CUT_RELAXED * to))
         self.limit = to if jumped else min(room, self.rate / (2 if twice else 1))
-        self.failed = self.rate
+        self.failed, self.guessed = self.rate, to < DEEP_CUT_SHARE * self.rate
         bases = [min(group.rate, group.proven or group.rate) for group in self.groups]
         factor = max(to / (max(bases, default=0.0) or 1.0), BYSTANDER_CUT)
         for group, base in zip(self.groups, bases, strict=True):

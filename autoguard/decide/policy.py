@@ -10,6 +10,7 @@ from autoguard.decide.trial import Trial, Verdict
 from autoguard.predict.baseline import WINDOW
 from autoguard.predict.damage import FAR_SPANS, GARBAGE_SPANS, WILD_STREAK
 from autoguard.predict.findings import Finding
+from autoguard.predict.heat import COOL, HOT
 from autoguard.predict.observation import Observation
 
 CALM_RISK, WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.25, 0.5, 0.7, 0.85
@@ -68,10 +69,15 @@ class Policy(Remedies):
         if slow is not Finding.NORMAL and not self._is_familiar(slow):
             self._damaged(slow)
             return
+        calm = self.seen.step - self.state.calm_since
         if channel.alert or predictor.risk >= WARN_RISK:
             self._answer_risk()
-        elif self.seen.step - self.state.calm_since >= RELAX_STEPS:
-            self.relax_rate(RELAX_FACTOR)
+        elif calm >= RELAX_STEPS:
+            if not self.state.budgets.recent_skips(self.seen.step):
+                self.state.tried.clear()
+            self.relax_rate(RELAX_FACTOR, COOL / 2)
+        elif calm >= WINDOW and blame.cut_overshot(self.state, channel):
+            self.relax_rate(RELAX_FACTOR, HOT)
         limit = min(limit, channel.clip_norm or math.inf)
         if norm is not None and norm > limit:
             self.clip(limit, finding)

@@ -143,12 +143,10 @@ class Remedies:
                 other.ceiling.cut(other.ceiling.rate * share)
         self.note("lower_lr", reason, f"{why}; {wording.describe_cut(channel)}")
 
-    def relax_rate(self, factor: float) -> None:
+    def relax_rate(self, factor: float, largest_update: float) -> None:
         state = self.state
         calm, state.calm_since = self.seen.step - state.calm_since, self.seen.step
-        if not state.budgets.recent_skips(self.seen.step):
-            state.tried.clear()
-        cool = (c for c in state.channels if c.predictor.heat.size * factor <= heat.COOL / 2)
+        cool = (c for c in state.channels if c.predictor.heat.size * factor <= largest_update)
         if sum(channel.ceiling.relax(factor) for channel in cool):
             message = (
                 f"{calm} calm steps; raised the learning rate to {self.channel.ceiling.rate:.3g}"

@@ -12,6 +12,7 @@ STRIDE = 8  # steps between summaries, once the window is full
 PEAK_DECAY = 0.99  # a step: a peak is half forgotten in 70 steps
 NOISE_WEIGHT = 0.05  # of one summary: a single window gives the noise only to within a quarter
 LUCKY_RISE = 1.05  # a factor on the norm
+LEARNT_SIGMAS = 3.0  # the first loss is one batch, so a smaller gain may be luck
 CLEAR_FALL = 0.005  # share of the gain
 # A loss below this share of its span has too little left to lose for its swings to matter.
 STAKE = 0.1
@@ -86,6 +87,10 @@ class Baseline:
     @property
     def has_stake(self) -> bool:
         return self.signed or self.recent.loss > STAKE * self.span
+
+    @property
+    def has_learnt(self) -> bool:
+        return self.gain > LEARNT_SIGMAS * self.best.noise
 
     def is_improving(self) -> bool:
         """Whether the loss has fallen between the last two windows by more than noise explains."""

@@ -88,9 +88,15 @@ def _is_stalled(run: "Predictor", rate: float) -> bool:
     base, heat, caution = run.baseline, run.heat, run.caution
     if heat.since is None or rate < caution * heat.safe_rate or not base.has_stake:
         return False
+    if base.is_improving():
+        return False
+    if heat.is_swamping(caution) and base.count <= YOUNG and not base.signed:
+        return True
     # Under such a rate the weights swell, which makes the updates look cool again.
     too_fast = heat.size > caution * HOT or rate > caution * SWOLLEN * heat.onset_rate
-    return too_fast and _rate_is_new(base, rate) and base.rise > 0 and not base.is_improving()
+    # An older run gains less in a window than its noise, so it must be seen to lose ground.
+    margin = 0.0 if base.count <= YOUNG else stats.level_margin(WINDOW) * base.best.noise
+    return too_fast and _rate_is_new(base, rate) and base.rise > margin
 
 
 def _is_unlearning(run: "Predictor", loss: float) -> bool:
@@ -104,7 +110,7 @@ def _is_unlearning(run: "Predictor", loss: float) -> bool:
 def _starts_violently(run: "Predictor", rate: float) -> bool:
     """Updates that feed on each other: they grow huge, and one of them throws the loss up."""
     base, heat = run.baseline, run.heat
-    if heat.size < max(run.caution * VIOLENT, NORM_RISE * heat.first * rate):
+    if not heat.first or heat.size < max(run.caution * VIOLENT, NORM_RISE * heat.first * rate):
         return False
     if base.signed or run.adversarial or len(base.losses) <= FIRST_STEPS:
         return False

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from autoguard.predict import damage, risk, stats
 from autoguard.predict.baseline import FIRST_STEPS, WINDOW, Baseline
 from autoguard.predict.findings import Finding
-from autoguard.predict.heat import Heat
+from autoguard.predict.heat import YOUNG_STEPS, Heat
 from autoguard.predict.observation import Observation
 
 # The early signals. The benchmark takes each one out in turn, to show that it earns its place.
@@ -62,8 +62,8 @@ class Predictor:
         loss, norm, base = seen.loss, seen.grad_norm, self.baseline
         if seen.regrouped:
             base.forget_norms()
-        if seen.update_size is not None and "update_size" in SIGNALS:
-            self.heat.add(seen.step, seen.update_size, rate)
+        if "update_size" in SIGNALS:
+            self.heat.follow(seen, rate, base)
         if seen.corrupt:
             return Finding.CORRUPT
         if seen.weight_norm is not None and self._weights_leapt(seen.weight_norm):
@@ -73,7 +73,9 @@ class Predictor:
         if loss is not None and not math.isfinite(loss):
             return Finding.EMPTY if norm == 0 else self._suspect(Finding.NON_FINITE, None, None)
         if norm is not None and not math.isfinite(norm) and not seen.overflow:
-            return self._suspect(Finding.NON_FINITE, None, None)
+            # A loss that is far too high says why the gradient overflowed.
+            far = loss is not None and bool(base.losses) and loss > self.line(damage.WILD_SPANS)
+            return self._suspect(Finding.NON_FINITE, loss if far else None, None)
         norm = None if seen.overflow else norm
         if loss is not None and base.losses and self._is_high(loss):
             if self._is_wild(loss, norm):
@@ -104,7 +106,9 @@ class Predictor:
         if len(self.streak) == LONGEST_STREAK:  # or no snapshot would ever be trusted again
             base.best = replace(base.recent)
             self._end_streak()
-        if base.best.loss < best_before or (not base.losses and self.norm_growth < 2):
+        # A network that died young also cools down, and has its lucky lows.
+        progress = base.best.loss < best_before and (base.has_learnt or base.count > YOUNG_STEPS)
+        if progress or (not base.losses and self.norm_growth < 2):
             self.heat.note_progress(seen.step, rate)
         good = base.rise <= base.best.noise / 2 if base.losses else self.norm_growth < 2
         if good and not self.streak:

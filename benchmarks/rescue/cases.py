@@ -52,6 +52,7 @@ PRE_NORM = Supervised(
     data.text, models.pre_norm_transformer, adamw, 0.02, schedules.warm_up, batch_size=16
 )
 POST_NORM = replace(PRE_NORM, model=models.post_norm_transformer, optimizer=adam, lr=0.01)
+GPT = replace(PRE_NORM, model=models.gpt, lr=0.005, schedule=schedules.short_warm_up)
 RNN = Supervised(data.text, models.ReluRnn, momentum, 0.1, schedules.flat, batch_size=16)
 RNN_WARM_UP = replace(RNN, lr=0.2, schedule=schedules.warm_up)
 CNN = Supervised(data.digits, models.cnn, momentum, 0.1, schedules.warm_up)
@@ -63,11 +64,13 @@ REGRESSION = Supervised(data.diabetes, models.regressor, sgd, 3e-4, loss=squared
 FAILING = [
     _failing("warmup_too_high", PRE_NORM, lr=100 * PRE_NORM.lr),
     _failing("silent_collapse", POST_NORM, lr=15 * POST_NORM.lr),
+    _failing("short_warmup_too_high", GPT, lr=100 * GPT.lr),
     _failing("rnn_explodes", RNN, lr=1.0),
     _failing("rnn_warmup_explodes", RNN_WARM_UP, lr=3.0),
     _failing("dead_relus", CNN, lr=20 * CNN.lr),
     _failing("mistyped_5e3", MLP, lr=5e3),
     _failing("mistyped_5e5", MLP, lr=5e5),
+    _failing("mistyped_with_warmup", GPT, lr=5e3),
     _failing("unstable_start", REGRESSION, lr=300 * REGRESSION.lr),
     _failing("scheduler_bug", MLP_FLAT, schedule=schedules.hundredfold_jump),
     _failing("nan_rows", BATCHNORM, event=events.NanRows(), data_changes=True),
@@ -81,6 +84,7 @@ FAILING = [
 HEALTHY = [
     _healthy("pre_norm", PRE_NORM),
     _healthy("post_norm", POST_NORM),
+    _healthy("gpt", GPT),
     _healthy("rnn", RNN),
     _healthy("rnn_warmup", RNN_WARM_UP),
     _healthy("cnn", CNN),

@@ -10,7 +10,7 @@ from benchmarks.rescue.contenders import AUTOGUARD, CONTENDERS, UNGUARDED
 from benchmarks.rescue.scoring import Result
 
 TUNING_SEEDS = (0, 1, 2)
-HELD_OUT_SEEDS = (100, 101, 102)
+HELD_OUT_SEEDS = (200, 201, 202)
 
 
 def run_one(case: str, contender: str = AUTOGUARD, seed: int = 0) -> Result:

@@ -109,6 +109,15 @@ def post_norm_transformer() -> nn.Module:
     return Transformer(pre_norm=False)
 
 
+def gpt() -> nn.Module:
+    """Begins with small weights, as GPT-2 does, so the same rate moves them much further."""
+    model = Transformer(pre_norm=True)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            nn.init.normal_(weight, std=0.02)
+    return model
+
+
 def masked_transformer() -> nn.Module:
     """Keeps its causal mask in a buffer, which therefore holds `-inf` on purpose."""
     mask = torch.full((CONTEXT, CONTEXT), -math.inf).triu(1)

@@ -32,6 +32,10 @@ def warm_up(step: int) -> float:
     return _warm_up_and_decay(step, 0.6)
 
 
+def short_warm_up(step: int) -> float:
+    return _warm_up_and_decay(step, 0.05)
+
+
 def long_warm_up(step: int) -> float:
     return _warm_up_and_decay(step, 0.85)
 
