@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every file of torch and transformers takes longer than compiling the ones in use.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
+# So those must be allowed to keep their bytecode, or each new process compiles them again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cuda lint docs bench bench-overhead
 
