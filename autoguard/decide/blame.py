@@ -89,7 +89,9 @@ def cut_overshot(state: PolicyState, channel: Channel) -> bool:
     """A very deep cut is a guess. It is corrected early, while the loss is falling fast."""
     base = channel.predictor.baseline
     young = base.count <= YOUNG and not state.anchor_depth
-    return channel.ceiling.guessed and young and base.is_improving()
+    # A fine-tune that is only mending what the guess broke is still above its first loss.
+    learning = base.is_improving() and base.recent.loss < base.start_loss
+    return channel.ceiling.guessed and young and learning
 
 
 def rate_jumped(channel: Channel) -> bool:

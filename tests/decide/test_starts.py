@@ -6,7 +6,9 @@ import random
 import pytest
 
 from autoguard import GuardConfig
+from autoguard.decide import blame
 from autoguard.decide.modes import make_policy
+from autoguard.decide.state import Channel, PolicyState
 from autoguard.predict.observation import Observation
 
 SOUND_RATE, WARM_UP = 2e-3, 30
@@ -69,3 +71,13 @@ def test_a_nan_gradient_is_blamed_on_the_rate_only_under_a_blown_up_loss(factor,
         return (loss * factor, math.nan) if state[2] else (loss, 1.0)
 
     assert heavy(run(5e3 if factor > 1 else 0.2, fault=fault)[1])[-1].action == action
+
+
+@pytest.mark.parametrize(("first_loss", "eased"), [(8.0, True), (4.0, False)])
+def test_a_deep_cut_is_eased_only_once_the_loss_is_below_its_first(first_loss, eased):
+    channel = Channel()
+    channel.ceiling.follow([5e3])
+    channel.ceiling.cut(5e-3)
+    for loss in [first_loss] * 5 + [7 - step / 30 for step in range(60)]:
+        channel.predictor.baseline.add(loss, 1.0, 5e-3, suspect=False)
+    assert blame.cut_overshot(PolicyState([channel]), channel) is eased
