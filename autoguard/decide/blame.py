@@ -88,10 +88,10 @@ def cut_fell_short(channel: Channel) -> bool:
 def cut_overshot(state: PolicyState, channel: Channel) -> bool:
     """A very deep cut is a guess. It is corrected early, while the loss is falling fast."""
     base = channel.predictor.baseline
-    young = base.count <= YOUNG and not state.anchor_depth
+    if not channel.ceiling.guessed or base.count > YOUNG or state.anchor_depth:
+        return False
     # A fine-tune that is only mending what the guess broke is still above its first loss.
-    learning = base.is_improving() and base.recent.loss < base.start_loss
-    return channel.ceiling.guessed and young and learning
+    return base.recent.loss < base.start_loss and base.is_improving()
 
 
 def rate_jumped(channel: Channel) -> bool:
