@@ -53,7 +53,7 @@ def is_sudden_fault(channel: Channel, finding: Finding, seen: Observation) -> bo
         return False
     if seen.origin in ("bad_input", "ids_out_of_range", "loss_function", "backward"):
         return not is_blow_up(channel)
-    return not (is_blow_up(channel) or predictor.heat.size > 1)
+    return not (is_blow_up(channel) or predictor.heat.exceeds_weights)
 
 
 def _overheated(channel: Channel) -> bool:
@@ -102,7 +102,7 @@ def implicates_rate(state: PolicyState, channel: Channel, finding: Finding, step
     """Sudden trouble at a steady rate may be an accident, and a retry is cheap."""
     recurs = state.relapse is not None and step - state.relapse.step < RECURRENCE_STEPS
     foreseen = finding in SLOW or _forewarned(channel, step) or _overheated(channel)
-    return recurs or foreseen or rate_jumped(channel) or channel.predictor.heat.size > 1
+    return recurs or foreseen or rate_jumped(channel) or channel.predictor.heat.exceeds_weights
 
 
 def cut_for(state: PolicyState, channel: Channel, finding: Finding, seen: Observation) -> float:

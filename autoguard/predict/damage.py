@@ -41,7 +41,7 @@ def has_jumped(run: "Predictor", rate: float) -> bool:
     base, losses = run.baseline, [loss for loss in run.streak if loss is not None]
     if len(losses) < WILD_STREAK:
         return False
-    witnessed = norm_rose(base, run.streak_norm) or run.heat.size > 1
+    witnessed = norm_rose(base, run.streak_norm) or run.heat.exceeds_weights
     lasting = len(losses) >= WINDOW // 2 and not (run.adversarial or base.signed)
     far = run.line(WILD_SPANS if run.adversarial else FAR_SPANS)
     if (witnessed or lasting) and min(losses[-WILD_STREAK:]) > far:

@@ -51,6 +51,11 @@ class Heat:
     def size(self) -> float:
         return stats.quantile(self.sizes, 0.49) if self.sizes else 0.0
 
+    @property
+    def exceeds_weights(self) -> bool:
+        """One update is larger than the weights that it changes."""
+        return self.size > 1
+
     def follow(self, seen: Observation, rate: float, base: Baseline) -> None:
         if seen.update_size is not None and self.rate > 0:
             self._add(seen.step, seen.update_size, seen.proportional)

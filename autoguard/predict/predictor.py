@@ -197,7 +197,7 @@ class Predictor:
         if base.count >= WINDOW and loss > self.line(ABSURD_SPANS):
             return True
         witnessed = damage.norm_rose(base, norm, strongly=base.count < FIRST_STEPS)
-        return (witnessed or self.heat.size > 1) and loss > self.line(damage.WILD_SPANS)
+        return (witnessed or self.heat.exceeds_weights) and loss > self.line(damage.WILD_SPANS)
 
     def _is_hard_source(self, loss: float) -> bool:
         """Lone outliers that keep coming are data, and dropping them biases the model."""
