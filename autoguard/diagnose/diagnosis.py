@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from autoguard.diagnose import guide
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -26,7 +28,7 @@ class Diagnosis:
         suspected: The likely cause. Unlike `seen`, it is an inference.
         tried: The remedies that were tried.
         advice: What to do next.
-        docs: The section of the manual on this cause.
+        docs: The section of the manual on this cause. `autoguard explain CAUSE` prints it.
         module: The module or parameter at fault, where one was found.
         details: The numbers and names behind `seen`.
     """
@@ -46,7 +48,7 @@ class Diagnosis:
             f"Tried: {'; '.join(self.tried) or 'nothing'}.\n"
             f"Likely cause: {self.suspected}\n"
             f"What to do: {self.advice}\n"
-            f"More: {self.docs}"
+            f"More: run {guide.command(self.cause)}, or see {self.docs}"
         )
 
 

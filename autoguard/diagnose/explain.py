@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from autoguard.diagnose import guide
 from autoguard.diagnose.diagnosis import Diagnosis, Fault
 
-PAGE = "docs/my-loss-is-nan.md"
 NO_RATE = "A lower learning rate will not help."
 SHIFT = "Use torch.softmax, log_softmax or logsumexp, or subtract the maximum before exp()."
 FROM_LOGITS = (
@@ -40,14 +40,15 @@ def explain(fault: Fault, situation: str, tried: list[str]) -> Diagnosis:
         suspected=words.suspected,
         tried=tried,
         advice=words.advice,
-        docs=section(fault.cause),
+        docs=guide.anchor(fault.cause),
         module=fault.module,
         details=dict(fault.details),
     )
 
 
 def section(cause: str) -> str:
-    return f"{PAGE}#{cause.replace('_', '-')}"
+    """How a warning points to the guide."""
+    return f"see {guide.command(cause)}"
 
 
 def _initial_state(name: str | None, d: Details) -> Words:

@@ -1,0 +1,44 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from autoguard import Diagnosis
+from autoguard.diagnose import guide
+from autoguard.diagnose.diagnosis import Fault
+from autoguard.diagnose.explain import WORDS, explain
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_cause_has_a_section_and_is_in_the_reference():
+    assert set(guide.causes()) == {*WORDS, "negative_lr"}
+    assert [cause for cause in WORDS if f"`{cause}`" not in Diagnosis.__doc__] == []
+
+
+def test_the_manual_shows_the_text_that_ships():
+    assert (ROOT / guide.PAGE).samefile(Path(guide.__file__).with_suffix(".md"))
+
+
+def test_a_section_stands_alone():
+    text = guide.section_text("FP16-overflow")
+    assert text.startswith("FP16 overflow\n\nA value in the forward pass passed 65,504.")
+    assert "`autoguard explain forward`" in text
+    assert "###" not in text
+
+
+def test_a_mistyped_cause_gets_a_hint():
+    with pytest.raises(ValueError, match=r"did you mean backward\? The causes are initial_state"):
+        guide.section_text("backwards")
+
+
+def test_a_diagnosis_points_to_the_command_and_the_page():
+    found = explain(Fault("no_targets"), "the loss was NaN", [])
+    assert found.docs == "docs/my-loss-is-nan.md#no-targets"
+    assert str(found).endswith(f"run `autoguard explain no_targets`, or see {found.docs}")
+
+
+def test_reading_the_guide_does_not_load_torch():
+    code = "import sys, autoguard.diagnose.guide as g; g.causes(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
