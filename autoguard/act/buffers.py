@@ -1,12 +1,13 @@
 """The buffers as they stood after the last good step, since a forward pass alone can spoil them."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autoguard import upstream
+from autoguard import upstream, upstream_state
 from autoguard.measure.shards import local
 
 # Elements. A larger buffer is most often a constant (a mask, a table, quantised weights), and is
@@ -71,6 +72,28 @@ class Buffers:
     def replace(self, copies: dict[int, Tensor]) -> None:
         self.copies.update(copies)
         self.restore()
+
+    def live(self) -> dict[int, Tensor]:
+        """The model's own tensors, for the buffers that are saved."""
+        found = {index: self._slots[index][0].get(self._slots[index][1]) for index in self.copies}
+        return {
+            i: buffer for i, buffer in found.items() if buffer is not None and _writable(buffer)
+        }
+
+    @contextmanager
+    def same_tensors(self) -> Iterator[None]:
+        """Undoes the new tensors and versions that a forward pass gives to buffers."""
+        before = self.live()
+        with ExitStack() as stack:
+            for buffer in before.values():
+                stack.enter_context(upstream_state.same_version(buffer))
+            try:
+                yield
+            finally:
+                for index, buffer in before.items():
+                    table, key, _ = self._slots[index]
+                    if (now := table.get(key)) is not None and now.shape == buffer.shape:
+                        table[key] = buffer
 
     def _changes(self, index: int, buffer: Tensor) -> bool:
         if buffer.numel() <= ALWAYS_COPIED:

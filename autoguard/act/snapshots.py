@@ -1,7 +1,7 @@
 """The snapshots' memory. Which snapshots to keep is the ledger's business."""
 
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -102,6 +102,44 @@ class Snapshots:
             tree = copy.restore(part.get() if part.in_place else None, faster)
             if part.put is not None:
                 part.put(tree)
+
+    @contextmanager
+    def borrow(self, key: int) -> Iterator[None]:
+        """Inside, the weights and buffers are the snapshot's. Afterwards the live ones are back."""
+        self.finish()
+        state, snapshot = self._state, self._held[key]
+        self._forget_derived_weights()
+        names = [name for name in snapshot if name.startswith("weights")]
+        live = {name: state.parts[name].get() for name in names}
+        live["buffers"] = state.buffers.live()
+        aside = {name: self._copy_of(tree) for name, tree in live.items()}
+        try:
+            with state.buffers.same_tensors():
+                for name, tree in live.items():
+                    snapshot[name].restore(tree)
+                yield
+        finally:
+            self._forget_derived_weights()
+            for name, tree in live.items():
+                aside[name].restore(tree)
+
+    def exchange(self, key: int) -> None:
+        """Swaps the live state with the snapshot's. A second call swaps them back."""
+        self.finish()
+        self._forget_derived_weights()
+        aside = {name: self._copy_of(part.get()) for name, part in self._state.parts.items()}
+        self.restore(key)
+        self._held[key], self._mirrored = aside, None
+
+    def _copy_of(self, tree: object) -> TreeCopy:
+        copy = TreeCopy()
+        sources = copy.prepare(tree, memory.on_host)
+        upstream.foreach_copy(copy.tensors, sources)
+        return copy
+
+    def _forget_derived_weights(self) -> None:
+        shards.reshard(self._state.models)
+        torch.clear_autocast_cache()
 
     def mirror(self, key: int | None) -> None:
         """Keeps a copy of this snapshot on the GPU, for as long as there is room."""

@@ -31,6 +31,7 @@ class Reading:
     screened_update: bool
     own_loss: float | None
     own_norm: float | None
+    weight_size: float | None = None  # of the sampled weights, before the update of `update_size`
 
     @property
     def state_suspect(self) -> bool:
@@ -111,8 +112,9 @@ class Meter:
             now = now / scale.to(now.device).reshape(()) if scaled and scale is not None else now
             norm = now if norm is None else torch.maximum(norm, now)
         loss = _mean(self.losses) if self.losses else None
-        size = self.update_sizes.pop(channel, None)
-        known = [loss, norm, size, None if scale is None else scale.reshape(())]
+        sizes = self.update_sizes.pop(channel, None)
+        size, weight = (None, None) if sizes is None else sizes.unbind()
+        known = [loss, norm, size, None if scale is None else scale.reshape(()), weight]
         flags = [self.state_screen, float(self.snapshot_lost)]
         self.losses.clear()
         screened = self.screened_update
@@ -122,8 +124,8 @@ class Meter:
             own = values[:2]
         else:
             values, own = self._reduce(known, flags, rates, params)
-        screen, lost = values[4], values[5] > 0
-        return Reading(*values[:4], values[6:], screen, lost, screened, *own)  # type: ignore[call-arg]
+        weight, screen, lost = values[4] or None, values[5], values[6] > 0
+        return Reading(*values[:4], values[7:], screen, lost, screened, *own, weight)  # type: ignore[call-arg]
 
     def _reduce(
         self,

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from autoguard import upstream
+from autoguard import upstream, upstream_state
 
 
 def loaded_class(module: str, name: str) -> Any:
@@ -76,7 +76,11 @@ def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
 
 
 def reshard(models: Iterable[nn.Module]) -> None:
-    """FSDP2 keeps gathered weights after a lone forward pass, and would use them though stale."""
-    fsdp = loaded_class("torch.distributed.fsdp", "FSDPModule")
-    for unit in (m for model in models for m in model.modules() if isinstance(m, fsdp)):
-        unit.reshard()
+    """FSDP keeps gathered weights after a lone forward pass, and would use them though stale."""
+    fsdp2 = loaded_class("torch.distributed.fsdp", "FSDPModule")
+    fsdp1 = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    for unit in (module for model in models for module in model.modules()):
+        if isinstance(unit, fsdp2):
+            unit.reshard()
+        elif isinstance(unit, fsdp1):
+            upstream_state.free_gathered_weights(unit)

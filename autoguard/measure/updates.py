@@ -1,5 +1,6 @@
 """How far one update moves the weights, from a small sample of them."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -27,12 +28,18 @@ class UpdateSample:
         self._before = torch.stack(self._views).float() if weights else None
 
     def size(self) -> Tensor | None:
-        """The median over the matrices of |change| / |weights|. No host read."""
+        """Two numbers, with no host read: the update's size, and that of the weights before it.
+
+        The first is the median over the matrices of |change| / |weights|. The second is the
+        geometric mean of the |weights| that are not zero, or zero if all are.
+        """
         if self._before is None:
             return None
         moves = torch.linalg.vector_norm(torch.stack(self._views) - self._before, dim=1)
-        ratios = moves.div_(torch.linalg.vector_norm(self._before, dim=1))
-        return ratios.nan_to_num_(0.0, posinf=0.0).median()
+        weights = torch.linalg.vector_norm(self._before, dim=1)
+        update = moves.div_(weights).nan_to_num_(0.0, posinf=0.0).median()
+        typical = weights.log_().nan_to_num_(math.nan, math.nan, math.nan).nanmean().exp_()
+        return torch.stack((update, typical.nan_to_num_(0.0)))
 
 
 def _spread(weight: Tensor, count: int) -> Tensor:

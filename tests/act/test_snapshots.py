@@ -198,3 +198,35 @@ def test_sampling_the_update_needs_no_values():
     param = nn.Parameter(torch.empty(64, 64, device="meta"))
     param.grad = torch.empty_like(param)
     assert UpdateSample([param]).size().is_meta
+
+
+def marks(model):
+    tensors = [*model.parameters(), *model.buffers()]
+    grads = [param.grad.tolist() for param in model.parameters()]
+    return [(id(t), t.data_ptr(), t._version) for t in tensors], grads
+
+
+def test_borrowed_weights_are_given_back_even_after_an_error(job):
+    store, _ = make_store(*job)
+    store._state.buffers.save()
+    old = state(*job)
+    train(*job, range(3))
+    live, before = state(*job), marks(job[0])
+    with pytest.raises(ZeroDivisionError), store.borrow(1):
+        assert same(state(*job), {"model": old["model"], "moments": live["moments"]})
+        loss_on(job[0], 0)
+        job[0][1].running_mean = job[0][1].running_mean + 1
+        raise ZeroDivisionError
+    assert same(state(*job), live)
+    assert marks(job[0]) == before
+
+
+def test_a_second_exchange_swaps_back(job):
+    store, _ = make_store(*job)
+    old = state(*job)
+    train(*job, range(3))
+    store._state.buffers.save()
+    live = state(*job)
+    for expected in (old, live, old):
+        store.exchange(1)
+        assert same(state(*job), expected)
