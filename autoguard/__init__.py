@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from autoguard.integrations.lightning import AutoGuard
     from autoguard.integrations.optimizer import GuardedOptimizer
     from autoguard.integrations.transformers import AutoGuardCallback as AutoGuardCallback
+    from autoguard.record.format import LogError
     from autoguard.record.reader import read_log, read_metrics
     from autoguard.record.types import Decision, Metrics
 
@@ -18,6 +19,7 @@ __all__ = [
     "Diagnosis",
     "GuardConfig",
     "GuardedOptimizer",
+    "LogError",
     "Metrics",
     "TrainingDiverged",
     "read_log",
@@ -32,6 +34,7 @@ _HOMES = {
     "Diagnosis": "diagnose.diagnosis",
     "GuardConfig": "config",
     "GuardedOptimizer": "integrations.optimizer",
+    "LogError": "record.format",
     "Metrics": "record.types",
     "TrainingDiverged": "diagnose.diagnosis",
     "read_log": "record.reader",

@@ -1,8 +1,4 @@
-"""The `autoguard` command.
-
-Each subcommand is a module whose `add_parser(subparsers)` sets a default `run(args) -> int`.
-All of them are imported at every start, so they import what is slow inside `run`.
-"""
+"""The `autoguard` command."""
 
 import argparse
 import io
@@ -10,11 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from autoguard.cli import log, replay, report
+from autoguard.cli.commands import add_commands
 from autoguard.record.format import InputError
 from autoguard.record.text import printable
-
-COMMANDS = (log, report, replay)
 
 # What a shell reports for a program that SIGINT or SIGPIPE ended.
 EXIT_INTERRUPTED = 130
@@ -27,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="autoguard", description="See what the guard did, or would have done, to a run."
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.add_parser(subparsers)
+    add_commands(subparsers)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal speaks UTF-8

@@ -6,8 +6,8 @@ import json
 import sys
 from typing import Any
 
-from autoguard.record.evidence import measure
 from autoguard.record.format import encode, to_strict
+from autoguard.record.incidents import measure
 from autoguard.record.text import printable
 from autoguard.record.types import Decision
 

@@ -4,14 +4,20 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from autoguard.cli.selection import Selection
-from autoguard.record.evidence import diagnosis_rows, is_notice
-from autoguard.record.incidents import Incident, find_incidents
+from autoguard.record.incidents import (
+    Incident,
+    diagnosis_rows,
+    find_incidents,
+    is_notice,
+    whereabouts,
+)
 from autoguard.record.segments import Segment, Segments
 from autoguard.record.text import count, printable
-from autoguard.record.types import Decision
+from autoguard.record.types import Decision, Metrics
+from autoguard.record.verdict import closing_notes
 
 ACTION_WIDTH = len("undo_rollback")
 LABEL_WIDTH = len("Suspected:")
@@ -20,9 +26,22 @@ MIN_WIDTH = 60  # columns; narrower wrapping is harder to read than none
 _SUMMARY_COUNTS = ("steps", "applied", "skipped", "discarded")
 
 
-def print_timeline(decisions: Sequence[Decision]) -> None:
+@dataclass(frozen=True)
+class Selection:
+    """The decisions to show. No actions means all of them."""
+
+    actions: frozenset[str] = frozenset()
+    steps: range | None = None
+
+    def __contains__(self, decision: Decision) -> bool:
+        if self.actions and decision.action not in self.actions:
+            return False
+        return self.steps is None or decision.step in self.steps
+
+
+def print_timeline(decisions: Sequence[Decision], metrics: Sequence[Metrics] = ()) -> None:
     """Print decisions to standard output, grouped into incidents."""
-    Timeline(Segments.of(decisions), Selection()).print_rest()
+    Timeline(Segments.of(decisions, metrics), Selection()).print_rest()
 
 
 class Timeline:
@@ -44,17 +63,26 @@ class Timeline:
 
     def print_new(self, *, final: bool = False) -> None:
         """Print what later records cannot change; with `final`, everything."""
-        for run in self._segments.by_run():
+        runs = self._segments.by_run()
+        for run in runs:
             incident_of = {id(d): found for found in find_incidents(run) for d in found.decisions}
             for segment in run:
-                self._print_segment(segment, incident_of, final or segment is not run[-1])
+                resumed = segment is not run[-1]
+                self._print_segment(segment, incident_of, final or resumed)
+                if final or resumed or segment.summary is not None:
+                    self._print_ending(segment, resumed)
+            if final and run is not runs[-1]:
+                self._print_notes(closing_notes(run))
 
     def print_rest(self) -> None:
         """Print whatever is left, for a log that will not grow."""
         self.print_new(final=True)
-        decisions = [d for run in self._segments.by_run() for s in run for d in s.decisions]
+        runs = self._segments.by_run()
+        notes = closing_notes(runs[-1]) if runs else []
+        decisions = [d for run in runs for s in run for d in s.decisions]
         if not decisions:
-            self._print_block("No decisions: the guard saw no reason to intervene.")
+            remark = "." if notes else ": the guard saw no reason to intervene."
+            self._print_block(f"No decisions{remark}")
         elif not any(decision in self._selection for decision in decisions):
             actions = ", ".join(sorted({decision.action for decision in decisions}))
             steps = [decision.step for decision in decisions]
@@ -62,6 +90,7 @@ class Timeline:
                 f"No decision matches. The log has {count(len(decisions), 'decision')} "
                 f"from step {min(steps)} to {max(steps)}: {actions}."
             )
+        self._print_notes(notes)
 
     def _print_segment(
         self, segment: Segment, incident_of: dict[int, Incident], final: bool
@@ -81,10 +110,10 @@ class Timeline:
                 self._print_decision(decision)
             if incident is None or decision is not incident.decisions[-1]:
                 continue
-            if incident.number in shown and (final or incident.is_over):
+            # While the loss is still high it may yet come back, so that account waits.
+            judged = incident.until is not None or (incident.is_over and not incident.stayed_worse)
+            if incident.number in shown and (final or judged):
                 self._print_account(incident)
-        if final:
-            self._print_ending(segment)
 
     def _print_heading(self, incident: Incident) -> None:
         if self._is_new("heading", incident.decisions[0]):
@@ -99,22 +128,31 @@ class Timeline:
         action = "notice" if is_notice(decision) else decision.action
         remark = "" if decision.applied or is_notice(decision) else " [not applied]"
         head = f"  step {decision.step:<6} {action:<{ACTION_WIDTH}} "
-        self._print_row(head, decision.message + remark)
+        self._print_row(head, decision.message + whereabouts(decision) + remark)
 
     def _print_account(self, incident: Incident) -> None:
-        if not self._is_new("account", incident.decisions[0]):
+        if not self._is_new("account", incident.decisions[-1]):
             return
-        for label, text in incident.describe() + diagnosis_rows(incident.decisions[-1]):
-            self._print_row(f"    {label + ':':<{LABEL_WIDTH}} ", text)
+        self._print_labelled("    ", incident.describe() + diagnosis_rows(incident.decisions[-1]))
         self._after_account = True
 
-    def _print_ending(self, segment: Segment) -> None:
+    def _print_notes(self, notes: Sequence[tuple[str, str]]) -> None:
+        if notes:
+            self._print_block("For the next run")
+            self._print_labelled("  ", notes)
+
+    def _print_labelled(self, indent: str, rows: Sequence[tuple[str, str]]) -> None:
+        for label, text in rows:
+            self._print_row(f"{indent}{label + ':':<{LABEL_WIDTH}} ", text)
+
+    def _print_ending(self, segment: Segment, resumed: bool) -> None:
         if segment.summary is not None:
             if self._is_new("summary", segment):
                 self._print_block(_describe_summary(segment.summary))
         elif segment.mode is not None and self._is_new("no summary", segment):
             where = "" if segment.last_step is None else f" after step {segment.last_step}"
-            self._print_block(f"No summary{where}: the run is still going, or it was killed.")
+            fate = "was killed" if resumed else "is still going, or it was killed"
+            self._print_block(f"No summary{where}: the run {fate}.")
 
     def _print_block(self, text: str) -> None:
         if self._started:

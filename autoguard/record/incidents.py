@@ -1,32 +1,98 @@
-"""Groups decisions into incidents: what rose, what was done, whether it worked, what it cost."""
+"""Groups decisions into incidents: what rose, what was done, whether it worked, what it cost.
+
+Evidence is free-form, so a key that is missing or has an unexpected type is treated as absent.
+"""
 
 import math
-import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from autoguard.record.cost import Cost, cost_of
-from autoguard.record.evidence import grown_modules, is_notice, measure, size
-from autoguard.record.segments import Segment
-from autoguard.record.text import count, number
+from autoguard.record.segments import LossCurve, Segment, lasting_rows
+from autoguard.record.text import count, number, plain
 from autoguard.record.types import Decision
 
 CALM_STEPS = 50  # steps without a decision that end an incident; their metrics are all logged
-LOSS_WINDOW = 10  # steps at the end of that calm; their median is the loss afterwards
+SETBACK = 0.05  # of the loss's scale; a loss that stays this far above its old level is worse
 NORM_RISE = 1.5  # times the typical norm; less is step-to-step noise
 LOSS_RISE = 0.1  # of the typical loss; likewise
 RISK_RISE = 0.25  # likewise
 MODULES_NAMED = 3
 
+# The user changed the loss or the weights on purpose.
+_INTENDED = ("expected_change", "weights_edited")
+_ENDS_A_HOLD = ("undo_rollback", "rebaseline", "lower_lr", "rollback", "stop")
+_DIAGNOSIS_LABELS = {
+    "cause": "Cause",
+    "seen": "Seen",
+    "suspected": "Suspected",
+    "module": "Module",
+    "tried": "Tried",
+    "advice": "Next",
+    "details": "Details",
+    "docs": "Docs",
+}
+
+
+@dataclass
+class Stretch:
+    """Steps whose updates were thrown away: from `start` up to `end`, where it was decided.
+
+    Attributes:
+        steps: How many, by the guard's own count.
+        restored: True when `undo_rollback` brought them back.
+    """
+
+    start: int
+    end: int
+    steps: int
+    restored: bool = False
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Steps that left no trace in the weights.
+
+    Attributes:
+        exact: False when a hold may have ended earlier than the log can show.
+    """
+
+    skipped: int
+    discarded: int
+    held: int
+    exact: bool
+
+    @property
+    def total(self) -> int:
+        return self.skipped + self.discarded + self.held
+
+    def __str__(self) -> str:
+        if not self.total:
+            return "no steps"
+        parts = {"discarded": self.discarded, "skipped": self.skipped, "held": self.held}
+        detail = ", ".join(
+            name if steps == self.total else f"{steps:,} {name}"
+            for name, steps in parts.items()
+            if steps
+        )
+        return f"{'' if self.exact else 'up to '}{count(self.total, 'step')} ({detail})"
+
 
 @dataclass
 class Incident:
-    """Decisions of one segment that follow each other closely."""
+    """Decisions of one segment that follow each other closely.
+
+    Attributes:
+        curve: The loss over the segment.
+        until: The step of the next incident or intended change, if the segment has one.
+    """
 
     number: int
     segment: Segment = field(repr=False)
+    curve: LossCurve = field(repr=False)
     decisions: list[Decision]
+    until: int | None = None
 
     @property
     def first_step(self) -> int:
@@ -40,22 +106,27 @@ class Incident:
     def cost(self) -> Cost:
         return cost_of(self.decisions)
 
-    @property
+    @cached_property
     def outcome(self) -> str:
-        """`stopped`, `observed`, `data changed`, `settled`, or `open` if too little followed."""
+        """`stopped`, `observed`, `not learning`, `data changed`, `open`, `worse` or `settled`."""
         applied = [decision.action for decision in self.decisions if decision.applied]
         if "stop" in applied:
             return "stopped"
         if not all(decision.applied for decision in self.decisions):
             return "observed"
+        stalls = [d.step for d in self.decisions if d.reason == "not_learning"]
+        if stalls and not self.curve.has_fallen(stalls[-1]):
+            return "not learning"
         verdicts = [action for action in applied if action in ("rollback", "rebaseline")]
         if verdicts[-1:] == ["rebaseline"]:
             return "data changed"
-        return "settled" if self.is_over else "open"
+        if not self.is_over:
+            return "open"
+        return "worse" if self.stayed_worse else "settled"
 
     @property
     def is_over(self) -> bool:
-        """Whether the run has gone on for so long that no further decision can join."""
+        """Whether the run has gone on for long enough to judge the incident."""
         return self._steps_since() > CALM_STEPS
 
     def describe(self) -> list[tuple[str, str]]:
@@ -105,25 +176,47 @@ class Incident:
                 return "nothing was changed: these decisions were not applied"
             case "data changed":
                 return "the data changed and the weights were sound; the new level is the baseline"
+            case "not learning":
+                return "the run had not learnt"
+            case "worse":
+                return f"worse: no more decisions, but {self.stayed_worse}"
             case "settled":
-                return (
-                    f"settled: no more trouble in the next {CALM_STEPS} steps{self._loss_after()}"
-                )
+                calm = f"settled: no more trouble in the next {CALM_STEPS} steps"
+                loss = self.curve.level(self.last_step, self.last_step + CALM_STEPS)
+                if loss is None:
+                    return calm
+                if self._before is None:
+                    return f"{calm}, loss then {number(loss)}"
+                late = ", and back there later" if self._is_worse(loss) else ""
+                return f"{calm}, loss then {number(loss)} (before: {number(self._before)}{late})"
         ends = "the log ends" if self.segment.summary is None else "the run ended"
         since = self._steps_since()
         return f"too early to tell: {ends} " + (
             f"{count(since, 'step')} later" if since else "here"
         )
 
-    def _loss_after(self) -> str:
-        end = self.last_step + CALM_STEPS
-        window = (self.segment.losses.get(step, math.nan) for step in range(end - LOSS_WINDOW, end))
-        losses = [loss for loss in window if math.isfinite(loss)]
-        if not losses:
+    @cached_property
+    def _before(self) -> float | None:
+        """The usual loss before the incident."""
+        typical = self._peak("loss")[1]
+        return self.curve.level(-1, self.first_step - 1) if typical is None else typical
+
+    def _is_worse(self, loss: float) -> bool:
+        return self._before is not None and self.curve.is_worse(loss, self._before, SETBACK)
+
+    @cached_property
+    def stayed_worse(self) -> str:
+        """Say how the loss stayed above its earlier level, if it did."""
+        levels = self.curve.levels(self.last_step, self.until)
+        if not levels:
             return ""
-        _, typical = self._peak("loss")
-        before = "" if typical is None else f" (before: {number(typical)})"
-        return f", loss then {number(statistics.median(losses))}{before}"
+        # The next incident may have begun long before its first decision, so it is enough that
+        # the loss came back in between.
+        loss = levels[-1] if self.until is None else min(levels)
+        if self._before is not None and self._is_worse(loss):
+            return f"the loss stayed at {number(loss)} (before: {number(self._before)})"
+        # A slow failure has already moved the usual loss by the time of its first decision.
+        return "" if self.until is not None else self.curve.setback(self.segment.baseline_step)
 
     def _steps_since(self) -> int:
         return (self.segment.last_step or 0) - self.last_step
@@ -135,18 +228,136 @@ def growth(factor: float) -> str:
 
 
 def is_trouble(decision: Decision) -> bool:
-    """False for notices and for `relax`, which stand outside incidents."""
-    return decision.action != "relax" and not is_notice(decision)
+    """False for notices, `relax` and intended changes, which stand outside incidents."""
+    if decision.reason == "not_learning":
+        return True
+    return not (decision.action == "relax" or is_notice(decision) or decision.reason in _INTENDED)
 
 
 def find_incidents(run: Sequence[Segment]) -> list[Incident]:
     """Return the incidents of one run, numbered from 1. None spans a resume."""
     incidents: list[Incident] = []
     for segment in run:
+        curve = LossCurve(lasting_rows([segment]))
         current: Incident | None = None
-        for decision in filter(is_trouble, segment.decisions):
-            if current is None or not 0 <= decision.step - current.last_step <= CALM_STEPS:
-                current = Incident(len(incidents) + 1, segment, [])
+        for decision in segment.decisions:
+            if not is_trouble(decision):
+                if current and current.until is None and decision.reason in _INTENDED:
+                    current.until = decision.step
+                continue
+            close = current is not None and 0 <= decision.step - current.last_step <= CALM_STEPS
+            # A rollback is judged when its contest ends, however long that takes.
+            if current is None or not (close or decision.action == "undo_rollback"):
+                if current and current.until is None:
+                    current.until = decision.step
+                current = Incident(len(incidents) + 1, segment, curve, [])
                 incidents.append(current)
             current.decisions.append(decision)
+            current.until = None
     return incidents
+
+
+def discarded_stretches(decisions: Sequence[Decision]) -> list[Stretch]:
+    """Return the stretches that these decisions of one segment threw away."""
+    stretches: list[Stretch] = []
+    for decision in decisions:
+        if not decision.applied:
+            continue
+        if decision.action == "undo_rollback" and stretches:
+            stretches[-1].restored = True
+            if lost := whole(decision, "discarded_steps"):  # those of a lower rate that lost
+                stretches.append(Stretch(stretches[-1].end + 1, decision.step, lost))
+        elif decision.action in ("rollback", "stop"):
+            start, steps = whole(decision, "to_step"), whole(decision, "discarded_steps")
+            if start is None:
+                start = decision.step - (steps or 0)
+            if start < decision.step:
+                steps = decision.step - start if steps is None else steps
+                stretches.append(Stretch(start, decision.step, steps))
+    return stretches
+
+
+def cost_of(decisions: Sequence[Decision]) -> Cost:
+    """Add up the applied decisions of one incident."""
+    applied = [decision for decision in decisions if decision.applied]
+    lost = [stretch for stretch in discarded_stretches(applied) if not stretch.restored]
+    # Where the guard's count covers a whole stretch, its skips and holds must not count again.
+    counted = [range(s.start, s.end) for s in lost if s.steps >= s.end - s.start]
+    skipped = held = 0
+    exact = True
+    for index, decision in enumerate(applied):
+        if any(decision.step in stretch for stretch in counted):
+            continue
+        if decision.action == "skip":
+            skipped += 1
+        elif decision.action == "rollback":
+            held += 1  # its own step
+        elif decision.action == "hold":
+            steps = whole(decision, "steps") or 0
+            later = applied[index + 1 :]
+            ends = [d.step - decision.step for d in later if d.action in _ENDS_A_HOLD]
+            end = next((end for end in ends if 0 < end <= steps), None)
+            held += steps if end is None else end
+            # Only the test of a rollback can end early and leave no record.
+            alone = not any(d.action == "rollback" and d.step == decision.step for d in applied)
+            exact = exact and (alone or end is not None)
+    return Cost(skipped, sum(stretch.steps for stretch in lost), held, exact)
+
+
+def is_notice(decision: Decision) -> bool:
+    """Whether this is a remark, such as a start-up warning, and not a sign of trouble."""
+    return decision.evidence.get("notice") is True
+
+
+def measure(decision: Decision, key: str) -> float | None:
+    """Return a number of the evidence, finite or not."""
+    value = decision.evidence.get(key)
+    return value if isinstance(value, int | float) else None
+
+
+def whole(decision: Decision, key: str) -> int | None:
+    """Return a step or a count of steps."""
+    value = measure(decision, key)
+    return int(value) if value is not None and math.isfinite(value) else None
+
+
+def size(value: float) -> float:
+    """A sort key that ranks every non-finite value above the finite ones."""
+    return value if math.isfinite(value) else math.inf
+
+
+def grown_modules(decisions: Iterable[Decision]) -> list[tuple[str, float]]:
+    """Return each module with the most that its gradient norm grew, largest first."""
+    growth: dict[str, float] = {}
+    for decision in decisions:
+        modules = decision.evidence.get("modules")
+        for name, factor in modules.items() if isinstance(modules, dict) else ():
+            if isinstance(factor, int | float):
+                growth[name] = max(growth.get(name, factor), factor, key=size)
+    return sorted(growth.items(), key=lambda item: size(item[1]), reverse=True)
+
+
+def diagnosis_rows(decision: Decision) -> list[tuple[str, str]]:
+    """Return the diagnosis of a `stop` as pairs of a label and its text."""
+    diagnosis = decision.evidence.get("diagnosis")
+    if not isinstance(diagnosis, dict):
+        return []
+    rows = [(label, plain(diagnosis.get(key))) for key, label in _DIAGNOSIS_LABELS.items()]
+    return [(label, text) for label, text in rows if text]
+
+
+def batch_name(decision: Decision) -> str:
+    """Return "epoch 2, batch 17", as far as the framework gave them."""
+    place = {"epoch": decision.epoch, "batch": decision.batch}
+    return ", ".join(f"{name} {index}" for name, index in place.items() if index is not None)
+
+
+def whereabouts(decision: Decision) -> str:
+    """Return what leads to the batch of a skipped step, in brackets, or nothing."""
+    if decision.action != "skip":
+        return ""
+    found = {
+        key: plain(decision.evidence.get(key)) for key in ("origin", "module", "input", "rows")
+    }
+    parts = [batch_name(decision), ", ".join(f"{k} {text}" for k, text in found.items() if text)]
+    return f" [{'; '.join(filter(None, parts))}]" if any(parts) else ""

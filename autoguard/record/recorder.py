@@ -9,10 +9,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from autoguard.record.incidents import whereabouts
+from autoguard.record.segments import Segment
 from autoguard.record.text import count, printable
-from autoguard.record.thinning import MetricsThinner, Row
-from autoguard.record.types import Decision
-from autoguard.record.writer import LogWriter
+from autoguard.record.types import Decision, Metrics
+from autoguard.record.verdict import closing_notes
+from autoguard.record.writer import LogWriter, MetricsThinner, Row
 
 if TYPE_CHECKING:
     from autoguard.config import GuardConfig
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("autoguard")
 
 KEPT_DECISIONS = 10_000
+KEPT_ROWS = 4_000  # of metrics, for the closing advice; under 1 MB
 # These can come at every step, so `logging` gets only the first few and every doubling after.
 FREQUENT = frozenset({"clip", "skip", "warn"})
 SHOWN_IN_FULL = 3
@@ -85,6 +88,7 @@ class Recorder:
         self.latest: Row | None = None
         self.on_decision = on_decision
         self._shown: Counter[tuple[str, str]] = Counter()
+        self._rows: list[Row] = []
         self._open = False
         self._started_before = False
 
@@ -98,6 +102,7 @@ class Recorder:
         tally = self.tally
         tally.run_id, tally.segment = ranks.gather((tally.run_id, tally.segment))[0]
         self._open = self._started_before = True
+        self._rows = []
         fields = {"mode": config.mode, "config": config.model_dump(), "ranks": ranks.size}
         self._write("start", {"time": time.time(), "step": step, **fields})
 
@@ -126,8 +131,7 @@ class Recorder:
 
     def measure(self, row: Row) -> None:
         self.latest = row
-        if self.writer is not None:
-            self.thinner.add(row)
+        self.thinner.add(row)
 
     def say(self, message: str, notable: bool = False) -> None:
         if self.leads:
@@ -149,14 +153,34 @@ class Recorder:
         tally, message = self.tally, self.tally.describe(step)
         fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step}
         fields |= {**tally.counts(), "actions": tally.actions, "message": message}
-        self._write("summary", fields)
+        notes = self._closing_notes(fields)
+        self._write("summary", {**fields, "advice": notes})
         self.say(f"{outcome}: {message}", notable=bool(tally.actions))
+        for note in notes:
+            self.say(note, notable=bool(tally.actions))
         if self.writer is not None:
             self.writer.close()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy that trains opens a segment of its own; one that does not writes nothing.
         return {**vars(self), "_open": False}
+
+    def _closing_notes(self, summary: dict[str, Any]) -> list[str]:
+        """Return the verdict and the advice that this segment alone supports."""
+        if not self.leads:
+            return []
+        segment = Segment(self.tally.run_id, self.tally.segment, summary=summary)
+        try:
+            for decision in self.decisions:
+                if (decision.run_id, decision.segment) == (segment.run_id, segment.index):
+                    segment.add(decision)
+            for step, loss, norm, _, rate, _ in self._rows:
+                segment.add(Metrics(step=step, loss=loss, grad_norm=norm, lr=rate))
+            return [f"{label}: {text}" for label, text in closing_notes([segment])]
+        except Exception:
+            # The run has done its work, and must not fail over a remark.
+            logger.exception("autoguard: could not draw up advice for the next run")
+            return []
 
     def _show(self, decision: Decision) -> None:
         self._shown[decision.action, decision.reason] += 1
@@ -167,10 +191,14 @@ class Recorder:
             tail = f" ({times} of these so far; not all are shown)"
         if self.leads:
             level = logging.INFO if decision.action in QUIET else logging.WARNING
-            text = printable(decision.message) + ("" if decision.applied else " (observed only)")
+            text = printable(decision.message + whereabouts(decision))
+            text += "" if decision.applied else " (observed only)"
             logger.log(level, "autoguard: step %d: %s%s", decision.step, text, tail)
 
     def _write_metrics(self, row: Row) -> None:
+        self._rows.append(row)
+        if len(self._rows) > KEPT_ROWS:
+            del self._rows[: KEPT_ROWS // 2 : 2]  # the older a stretch, the fewer rows it keeps
         self._write("metrics", dict(zip(COLUMNS, row, strict=True)))
 
     def _write(self, kind: str, fields: dict[str, Any]) -> None:

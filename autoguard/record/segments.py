@@ -1,12 +1,21 @@
-"""Sorts records into segments: the stretches of a run between one resume and the next."""
+"""A run's records in order: its segments, from one resume to the next, and its loss over them."""
 
-from collections.abc import Iterable, Mapping
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from statistics import median, median_low
 from typing import Any
 
-from autoguard.record.parser import Record
-from autoguard.record.reader import to_decision
+from autoguard.record.reader import Record, to_decision, to_metrics
+from autoguard.record.text import number
 from autoguard.record.types import Decision, Metrics
+
+LEVEL_ROWS = 20  # logged steps whose median is the level of the loss, whatever single batches do
+NOISE_MULTIPLE = 1.5  # of the usual change between rows; the level wanders less than this
+RUN_SETBACK = 0.2  # of the loss's scale; the lowest of many levels is a lucky one, so this is wide
 
 
 @dataclass
@@ -19,7 +28,7 @@ class Segment:
         mode: From the start record.
         summary: The summary record; None while the run goes on, or if it was killed.
         decisions: In the order they were made.
-        losses: The logged loss at each step that has one.
+        rows: The logged metrics, not always in step order.
         last_step: The highest step with a decision or with metrics.
     """
 
@@ -28,18 +37,22 @@ class Segment:
     mode: str | None = None
     summary: Mapping[str, Any] | None = None
     decisions: list[Decision] = field(default_factory=list)
-    losses: dict[int, float] = field(default_factory=dict)
+    rows: list[Metrics] = field(default_factory=list)
     last_step: int | None = None
 
-    def add_decision(self, decision: Decision) -> None:
-        self.decisions.append(decision)
-        self.add_step(decision.step, None)
+    @property
+    def baseline_step(self) -> int:
+        """The last change of data or weights, or -1. Earlier losses are no yardstick."""
+        changes = (d.step for d in self.decisions if d.action == "rebaseline" and d.applied)
+        return max(changes, default=-1)
 
-    def add_step(self, step: int, loss: float | None) -> None:
-        if self.last_step is None or step > self.last_step:
-            self.last_step = step
-        if loss is not None:
-            self.losses[step] = loss
+    def add(self, record: Decision | Metrics) -> None:
+        if isinstance(record, Decision):
+            self.decisions.append(record)
+        else:
+            self.rows.append(record)
+        if self.last_step is None or record.step > self.last_step:
+            self.last_step = record.step
 
 
 class Segments:
@@ -57,10 +70,9 @@ class Segments:
     ) -> "Segments":
         """Build them from records that are already in memory."""
         segments = cls()
-        for row in metrics:
-            segments._get(row.run_id, row.segment).add_step(row.step, row.loss)
-        for decision in decisions:
-            segments._get(decision.run_id, decision.segment).add_decision(decision)
+        records: list[Decision | Metrics] = [*metrics, *decisions]
+        for record in records:
+            segments._get(record.run_id, record.segment).add(record)
         for summary in summaries:
             segments.add({**summary, "kind": "summary"})
         return segments
@@ -72,9 +84,9 @@ class Segments:
             return
         segment = self._get(record.get("run_id") or "", record.get("segment") or 0)
         if kind == "metrics":
-            segment.add_step(record["step"], record.get("loss"))
+            segment.add(to_metrics(record))
         elif kind == "decision":
-            segment.add_decision(to_decision(record))
+            segment.add(to_decision(record))
         elif kind == "summary":
             segment.summary = record
         else:
@@ -91,3 +103,67 @@ class Segments:
         if (run_id, index) not in self._segments:
             self._segments[run_id, index] = Segment(run_id, index)
         return self._segments[run_id, index]
+
+
+def lasting_rows(run: Sequence[Segment]) -> list[Metrics]:
+    """Return the metrics in step order, without those that a resume did again."""
+    lasting: list[Metrics] = []
+    for segment in run:
+        for row in sorted(segment.rows, key=lambda row: row.step):
+            while lasting and lasting[-1].step >= row.step:
+                lasting.pop()
+            lasting.append(row)
+    return lasting
+
+
+class LossCurve:
+    """The level of the logged loss, and whether one level is worse than another."""
+
+    def __init__(self, rows: Sequence[Metrics]) -> None:
+        known = [(row.step, row.loss) for row in rows if row.loss is not None]
+        self._steps = [step for step, _ in known]
+        self._losses = [loss if math.isfinite(loss) else math.inf for _, loss in known]
+
+    def level(self, after: int, until: int) -> float | None:
+        """Return the level at the end of these steps, if a loss was logged in them."""
+        losses = self._between(after, until)[-LEVEL_ROWS:]
+        return median_low(losses) if losses else None
+
+    def levels(self, after: int, until: int | None = None) -> list[float]:
+        """Return the successive levels over these steps. The last one ends where they do."""
+        losses = self._between(after, until)
+        ends = range(len(losses), LEVEL_ROWS - 1, -LEVEL_ROWS)[::-1] or [len(losses)]
+        return [median_low(losses[max(end - LEVEL_ROWS, 0) : end]) for end in ends if end]
+
+    def is_worse(self, now: float, then: float, share: float) -> bool:
+        """Whether the loss rose by more than its noise, and by more than `share` of its scale."""
+        if not math.isfinite(now):
+            return True
+        # Near zero the loss is no scale for itself, but what the run had gained is one.
+        gain = median_low(self._losses[:LEVEL_ROWS]) - then
+        scale = max(abs(then), gain / 2 if math.isfinite(gain) else 0)
+        return now - then > max(NOISE_MULTIPLE * self._noise, share * scale)
+
+    def setback(self, after: int) -> str:
+        """Say how the loss ended above its best level since this step, if it clearly did."""
+        levels = self.levels(after)
+        if not levels or not self.is_worse(levels[-1], min(levels), RUN_SETBACK):
+            return ""
+        if not math.isfinite(levels[-1]):
+            return "the loss was not finite at the end"
+        return f"the loss ended at {number(levels[-1])}, above its best of {number(min(levels))}"
+
+    def has_fallen(self, since: int) -> bool:
+        """Whether the loss ended clearly below its level at this step."""
+        then, later = self.level(-1, since), self.levels(since)
+        return then is not None and bool(later) and self.is_worse(then, later[-1], RUN_SETBACK)
+
+    @cached_property
+    def _noise(self) -> float:
+        changes = (abs(after - before) for before, after in pairwise(self._losses))
+        finite = [change for change in changes if math.isfinite(change)]
+        return median(finite) if finite else 0.0
+
+    def _between(self, after: int, until: int | None) -> list[float]:
+        end = None if until is None else bisect_right(self._steps, until)
+        return self._losses[bisect_right(self._steps, after) : end]

@@ -27,11 +27,12 @@ def count(amount: int, noun: str) -> str:
 
 
 def plain(value: Any) -> str:
-    """Show a value of any JSON type without the brackets and quotes."""
+    """Show a value of any JSON type without the brackets and quotes. Empty parts are left out."""
     if isinstance(value, float):
         return number(value)
     if isinstance(value, list | tuple):
-        return "; ".join(plain(item) for item in value)
+        separator = ", " if all(isinstance(item, int | float) for item in value) else "; "
+        return separator.join(filter(None, map(plain, value)))
     if isinstance(value, dict):
-        return ", ".join(f"{key} = {plain(item)}" for key, item in value.items())
-    return str(value)
+        return "; ".join(f"{key} = {text}" for key, item in value.items() if (text := plain(item)))
+    return "" if value is None else str(value)

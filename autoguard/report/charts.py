@@ -4,20 +4,21 @@ import html
 import math
 import statistics
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import plotly.graph_objects as go
 
-from autoguard.record.cost import discarded_stretches
-from autoguard.record.evidence import is_notice
+from autoguard.record.incidents import discarded_stretches, is_notice
 from autoguard.record.segments import Segment
 from autoguard.record.text import number, printable
-from autoguard.record.thinning import CONTEXT
 from autoguard.record.types import Decision, Metrics
-from autoguard.report.downsample import Point, keep_extremes, spread
+from autoguard.record.writer import CONTEXT
+
+Point = tuple[int, float]  # step, value; the value is NaN where the line has a gap
+T = TypeVar("T")
 
 # Limits that keep zooming smooth in a browser.
 MAX_POINTS = 10_000  # of one series
@@ -25,6 +26,7 @@ MAX_MARKS = 2_000  # of one action
 MAX_SHAPES = 200  # of one sort
 
 LOG_SPAN = 10  # a loss this many times its median would flatten the rest of a linear axis
+FLAT = 1e-6  # relative; a series that varies less is a constant, up to rounding
 HOVER_COLUMNS = 60
 LANE_PIXELS = 20
 GAP_PIXELS = 32  # above each panel; holds its title
@@ -39,6 +41,7 @@ MARKS = {
     "warn": ("#c98a00", "triangle-up"),
     "clip": ("#12858c", "circle"),
     "skip": ("#d9662b", "x"),
+    "rescale": ("#d9662b", "square-open"),
     "tighten_clip": ("#12858c", "triangle-down"),
     "lower_lr": ("#7449b8", "triangle-down"),
     "rollback": (RED, "triangle-left"),
@@ -243,6 +246,10 @@ def _value_axis(panel: Panel, traces: Sequence[go.Scatter]) -> dict[str, Any]:
     if not values:
         return {"showticklabels": False}
     axis = {"exponentformat": "e", "minexponent": 3, "nticks": 5}
+    if (top := values[0]) and all(math.isclose(value, top, rel_tol=FLAT) for value in values):
+        # Plotly pads a constant by a whole unit, which would draw a rate of 0.003 as zero.
+        ticks = {"tickvals": [0, top], "ticktext": ["0", number(top)]}
+        return {"range": sorted([0, min(1.5 * abs(top), 1e308) * math.copysign(1, top)]), **ticks}
     positive = [value for value in values if value > 0]
     if not positive or min(values) < 0:
         return axis
@@ -286,3 +293,24 @@ def _shapes(run: Sequence[Segment], metrics: Sequence[Metrics]) -> list[dict[str
             {"type": "line", "x0": step, "x1": step, "line": line, "opacity": 0.45, **across}
         )
     return shapes
+
+
+def keep_extremes(points: Sequence[Point], limit: int, keep: Container[int] = ()) -> list[Point]:
+    """Return the ends, the steps in `keep`, and the lowest and highest of `limit / 2` buckets."""
+    if len(points) <= limit:
+        return list(points)
+    width = math.ceil(2 * len(points) / limit)
+    kept = {0, len(points) - 1} | {i for i, (step, _) in enumerate(points) if step in keep}
+    for start in range(0, len(points), width):
+        bucket = range(start, min(start + width, len(points)))
+        finite = [index for index in bucket if math.isfinite(points[index][1])] or [start]
+        kept.add(min(finite, key=lambda index: points[index][1]))
+        kept.add(max(finite, key=lambda index: points[index][1]))
+    return [points[index] for index in sorted(kept)]
+
+
+def spread(items: Sequence[T], limit: int) -> list[T]:
+    """Return at most `limit` items, evenly spaced, with the first and the last."""
+    if len(items) <= limit:
+        return list(items)
+    return [items[index * (len(items) - 1) // (limit - 1)] for index in range(limit)]

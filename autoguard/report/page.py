@@ -10,15 +10,23 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from autoguard.record.cost import discarded_stretches
-from autoguard.record.evidence import diagnosis_rows, grown_modules, is_notice
-from autoguard.record.incidents import CALM_STEPS, Incident, find_incidents, growth
+from autoguard.record.incidents import (
+    CALM_STEPS,
+    Incident,
+    diagnosis_rows,
+    discarded_stretches,
+    find_incidents,
+    grown_modules,
+    growth,
+    is_notice,
+    whereabouts,
+)
 from autoguard.record.reader import sort_metrics
 from autoguard.record.segments import Segment, Segments
 from autoguard.record.text import number, printable
 from autoguard.record.types import Decision, Metrics
+from autoguard.record.verdict import NOTHING_RECORDED, closing_notes, judge
 from autoguard.report.charts import MAX_MARKS, build_figure
-from autoguard.report.verdict import NOTHING_RECORDED, judge
 
 # A page is an overview; `autoguard log` has everything.
 MAX_INCIDENTS = 100
@@ -51,6 +59,7 @@ def render_page(
         note=note,
         runs=views,
         empty=NOTHING_RECORDED,
+        whereabouts=whereabouts,
         style=Markup(_asset("page.css")),
         script=Markup(_asset("page.js")),
         plotly=Markup(get_plotlyjs()),
@@ -67,6 +76,7 @@ def _run_view(run: Sequence[Segment], metrics: Sequence[Metrics]) -> dict[str, A
         "verdict": judge(run, incidents),
         "facts": _facts(run, incidents, metrics),
         "diagnosis": diagnosis_rows(stops[0]) if stops else [],
+        "advice": [note for note in closing_notes(run) if note[0] != "Warning"],  # in the verdict
         "notices": [decision for decision in decisions if is_notice(decision)][:MAX_DECISIONS],
         "figure": build_figure(run, metrics),
         "key": {

@@ -10,6 +10,7 @@ import pytest
 
 from autoguard.cli import main
 from autoguard.cli.timeline import print_timeline
+from autoguard.diagnose import guide
 from autoguard.record.reader import read_log
 from autoguard.record.writer import LogWriter
 
@@ -178,3 +179,46 @@ def test_reading_a_log_imports_nothing_slow():
     )
     output = subprocess.check_output([sys.executable, "-c", code, FIXTURE], cwd=ROOT, text=True)
     assert output.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize(
+    ("decision", "outcome", "status", "word"),
+    [
+        ({"action": "warn"}, "finished", 0, "clean"),
+        ({"action": "skip"}, "finished", 3, "rescued"),
+        ({"action": "stop"}, "stopped", 4, "stopped"),
+        ({"action": "skip"}, "interrupted", 5, "unfinished"),
+        ({"action": "skip"}, None, 5, "unfinished"),
+        ({"action": "warn", "reason": "not_learning"}, "finished", 6, "troubled"),
+    ],
+)
+def test_check_gives_the_status_of_the_run(tmp_path, capsys, decision, outcome, status, word):
+    write_decision(tmp_path, **decision)
+    if outcome:
+        LogWriter(tmp_path).write("summary", {"outcome": outcome})
+    assert main(["log", str(tmp_path)]) == 0
+    capsys.readouterr()
+    assert main(["log", str(tmp_path), "--check", "--json"]) == status
+    output = capsys.readouterr()
+    assert json.loads(output.out)["step"] == 1 and f"{word}: " in output.err
+
+
+def test_a_skip_leads_to_its_batch(log, tmp_path):
+    evidence = {"origin": "bad_input", "module": None, "input": "x", "rows": [3, 5]}
+    write_decision(tmp_path, epoch=2, batch=0, evidence=evidence)
+    assert "m [epoch 2, batch 0; origin bad_input, input x, rows 3, 5]" in log(tmp_path)
+
+
+def test_empty_details_are_left_out(log, tmp_path):
+    details = {"batches": [], "rank": 0, "steps": [4, 5], "name": None}
+    write_decision(tmp_path, action="stop", evidence={"diagnosis": {"details": details}})
+    assert "Details:   rank = 0; steps = 4, 5\n" in log(tmp_path)
+
+
+def test_explain_prints_a_section_of_the_guide(capsys):
+    assert main(["explain"]) == 0
+    assert "bad_input" in capsys.readouterr().out.split()
+    assert main(["explain", "bad_input"]) == 0
+    assert capsys.readouterr().out == guide.section_text("bad_input") + "\n"
+    assert main(["explain", "bad_imput"]) == 1
+    assert "bad_input" in capsys.readouterr().err

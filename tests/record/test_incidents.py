@@ -47,6 +47,12 @@ def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
             "settled",
             "41 steps (39 discarded, 1 skipped, 1 held)",
         ),
+        ([at(100, "hold", steps=5)], "settled", "5 steps (held)"),
+        (
+            [ROLLBACK[0], at(100, "lower_lr"), at(181, "undo_rollback", discarded_steps=80)],
+            "settled",
+            "81 steps (80 discarded, 1 held)",
+        ),
         ([at(99, "skip"), *ROLLBACK, *UNDO], "data changed", "5 steps (1 skipped, 4 held)"),
         ([at(9, "stop", to_step=0, discarded_steps=9)], "stopped", "9 steps (discarded)"),
         ([at(9, "rollback", to_step=0, applied=False)], "observed", "no steps"),

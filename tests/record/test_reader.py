@@ -1,13 +1,15 @@
 import gzip
 import json
 import math
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from autoguard.record.format import LogError, encode
-from autoguard.record.reader import follow_records, read_log, read_metrics
+from autoguard.record.reader import follow_records, read_log, read_metrics, read_records
+from autoguard.record.writer import LogWriter
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "log-v1.jsonl"
 LINES = FIXTURE.read_bytes().splitlines(keepends=True)
@@ -119,7 +121,7 @@ def test_a_cut_line_that_no_resume_follows_is_damage(log):
         read_log(log)
 
 
-def test_a_folder_must_hold_exactly_one_log(tmp_path):
+def test_a_folder_must_hold_exactly_one_run(tmp_path):
     def add_run(name):
         (tmp_path / "lightning_logs" / name).mkdir(parents=True)
         (tmp_path / "lightning_logs" / name / "decisions.jsonl").write_bytes(FIXTURE.read_bytes())
@@ -147,3 +149,38 @@ def test_following_waits_for_the_rest_of_a_line_and_notices_a_new_file(log):
     assert next(records) is None
     with pytest.raises(LogError, match="replaced"):
         next(records)
+
+
+def write_job(folder, time, segment, steps, run_id="a"):
+    writer, owner = LogWriter(folder / "decisions.jsonl"), {"run_id": run_id, "segment": segment}
+    writer.write("start", {**owner, "time": time})
+    for step in steps:
+        writer.write("metrics", {**owner, "step": step})
+    writer.close()
+
+
+def test_a_run_that_resumed_in_other_folders_reads_as_one(tmp_path):
+    write_job(tmp_path / "version_8", 1, 0, [0, 1])
+    write_job(tmp_path / "version_9", 2, 1, [1, 2])
+    write_job(tmp_path / "version_10", 3, 1, [1, 2, 3])  # from the same checkpoint
+    (tmp_path / "latest").symlink_to("version_10")
+    (tmp_path / "version_11").mkdir()
+    (tmp_path / "version_11" / "decisions.jsonl").touch()
+    places = [(row.segment, row.step) for row in read_metrics(tmp_path)]
+    assert places == [(0, 0), (0, 1), (1, 1), (1, 2), (2, 1), (2, 2), (2, 3)]
+
+    write_job(tmp_path / "version_0", 0, 0, [0], run_id="other")
+    with pytest.raises(LogError, match=r"2 runs.*--run a.*version_0"):
+        read_metrics(tmp_path)
+    assert len(list(read_records(tmp_path, "a"))) == 10
+    with pytest.raises(LogError, match="no run 'b'"):
+        list(read_records(tmp_path / "version_0", "b"))
+
+
+def test_following_a_folder_goes_on_where_the_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr("autoguard.record.reader.POLL_SECONDS", 0)
+    write_job(tmp_path / "version_0", 1, 0, [0])
+    records = filter(None, islice(follow_records(tmp_path), 100))
+    assert [record["segment"] for record in islice(records, 2)] == [0, 0]
+    write_job(tmp_path / "version_1", 2, 1, [1])
+    assert [record["segment"] for record in records] == [1, 1]

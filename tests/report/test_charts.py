@@ -49,3 +49,9 @@ def test_steps_that_a_resume_did_again_are_drawn_apart():
     second = [Metrics(step=step, loss=2.0, segment=1) for step in range(3, 8)]
     drawn = [(list(t["x"]), t["opacity"] < 1) for t in traces(figure_of(first + second), "loss")]
     assert drawn == [([0, 1, 2], False), ([3, 4, 5], True), ([3, 4, 5, 6, 7], False)]
+
+
+def test_a_constant_rate_gets_an_axis_of_its_own_size():
+    axis = figure_of([Metrics(step=step, lr=0.003) for step in range(5)])["layout"]["yaxis2"]
+    assert axis["range"] == pytest.approx([0, 0.0045])
+    assert list(axis["ticktext"]) == ["0", "0.003"]

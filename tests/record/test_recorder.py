@@ -1,0 +1,39 @@
+from types import SimpleNamespace
+
+import autoguard
+from autoguard.record import recorder as module
+from autoguard.record.format import LogError
+from autoguard.record.reader import read_records
+from autoguard.record.types import Decision
+
+ONE_RANK = SimpleNamespace(size=1, gather=lambda value: [value])
+
+
+def record_a_cut(log_path):
+    recorder = module.Recorder(log_path, None)
+    recorder.start(0, ONE_RANK, autoguard.GuardConfig())
+    rates = {"lr_before": 0.1, "lr_after": 0.01}
+    for step in range(400):
+        if step == 200:
+            recorder.decide(
+                Decision(step=step, action="lower_lr", reason="r", message="m", **rates)
+            )
+        recorder.measure((step, 1.0, None, 0.0, 0.1 if step < 200 else 0.01, None))
+    recorder.finish(400, "finished")
+
+
+def test_the_summary_ends_with_advice_even_with_no_log_and_few_rows_kept(caplog, monkeypatch):
+    monkeypatch.setattr(module, "KEPT_ROWS", 200)
+    record_a_cut(None)
+    assert "rate that held was 0.01" in caplog.messages[-2]
+    assert "ended under a cut" in caplog.messages[-1]
+
+
+def test_the_log_holds_the_same_advice(caplog, log):
+    record_a_cut(log)
+    *_, summary = read_records(log)
+    assert [f"autoguard: {note}" for note in summary["advice"]] == caplog.messages[-2:]
+
+
+def test_log_error_is_exported():
+    assert autoguard.LogError is LogError
