@@ -1,12 +1,14 @@
-# Each target sets up what it needs in .venv.
+# Most targets set up what they need in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every file of torch and transformers takes longer than compiling the ones in use.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
 # So those must be allowed to keep their bytecode, or each new process compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
+# Where test-oldest and test-newest build their environments.
+ENVS ?= .envs
 
-.PHONY: demo test test-cuda lint docs bench bench-overhead
+.PHONY: demo test test-oldest test-newest test-cuda lint docs bench bench-overhead
 
 demo: .venv/.demo
 	$(BIN)/python examples/lightning_demo.py
@@ -14,10 +16,15 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-cuda: .venv/.dev .venv/.bench
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('no CUDA device')"
-	$(BIN)/pytest -m cuda
-	$(BIN)/python -m benchmarks.overhead --device cuda --models gpt2-small 5M 50M
+test-oldest test-newest: test-%: $(ENVS)/%/.ready
+	$(ENVS)/$*/bin/python -m pytest -n 2 --dist loadfile
+
+# It runs in $(PYTHON) as it is, and installs nothing.
+test-cuda:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('no CUDA device')"
+	$(PYTHON) -m pytest tests/test_cuda.py
+	$(PYTHON) -m benchmarks.overhead --device cuda --models gpt2-small 5M 50M --steps 140 \
+		--contenders clip_and_skip autoguard --details snapshot launches
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -41,10 +48,24 @@ $(BIN)/pip:
 	$(INSTALL) -e . matplotlib
 	touch $@
 
-.venv/.dev: requirements-dev.txt .venv/.demo
+.venv/.dev: requirements-dev.txt requirements-test.txt .venv/.demo
 	$(INSTALL) -r $<
 	touch $@
 
 .venv/.bench: benchmarks/requirements.txt .venv/.demo
 	$(INSTALL) -r $<
+	touch $@
+
+# conda-forge has CPU builds of every torch, so these need micromamba.
+CONDA_oldest := python=3.10 "pytorch=2.4.*=cpu*" "numpy=1.26"
+PIP_oldest := "lightning==2.4.*" "pytorch-lightning==2.4.*" "transformers==4.51.*" \
+	"accelerate==1.6.*" "scipy==1.11.*" "pydantic==2.5.*"
+CONDA_newest := python=3.13 "pytorch=*=cpu*"
+PIP_newest := bitsandbytes galore-torch torchao
+
+$(ENVS)/%/.ready: pyproject.toml requirements-test.txt
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge pip $(CONDA_$*)
+	$(@D)/bin/python -c "import torch; print('torch==' + torch.__version__)" > $(@D)/torch.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile -c $(@D)/torch.txt \
+		-r requirements-test.txt $(PIP_$*)
 	touch $@
