@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # A context manager: the tensor's count of writes in place is afterwards what it was before.
 same_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
+# Where FSDP2 was before torch 2.6.
+OLD_FSDP2 = "torch.distributed._composable.fsdp"
 
 
 def free_gathered_weights(fsdp1_unit: Any) -> None:
@@ -17,3 +20,11 @@ def free_gathered_weights(fsdp1_unit: Any) -> None:
         handle.reshard(True)
         handle.post_reshard()
         handle._prefetched = False
+
+
+def foreach_multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_zero(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)

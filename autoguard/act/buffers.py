@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from autoguard import upstream, upstream_state
-from autoguard.measure.shards import local
+from autoguard.measure.gradients import by_kind
+from autoguard.measure.shards import floats_in, is_plain, local
 
 # Elements. A larger buffer is most often a constant (a mask, a table, quantised weights), and is
 # copied only once it has been seen to change.
@@ -53,7 +54,8 @@ class Buffers:
             elif _writable(buffer) and (copy is not None or self._changes(index, buffer)):
                 self.copies[index] = local(buffer).clone()
         with torch.no_grad():
-            upstream.foreach_copy(targets, sources)
+            for kind in by_kind(targets):
+                upstream.foreach_copy([targets[i] for i in kind], [sources[i] for i in kind])
 
     def restore(self, only_spoiled: bool = False) -> None:
         for index, copy in self.copies.items():
@@ -63,7 +65,7 @@ class Buffers:
                 continue
             values = local(buffer)
             # A cache that has grown goes with plain attributes that we cannot put back.
-            if values.shape == copy.shape and not (only_spoiled and values.isfinite().all()):
+            if values.shape == copy.shape and (not only_spoiled or _is_spoiled(values)):
                 values.copy_(copy)
 
     def saved(self) -> dict[int, Tensor]:
@@ -99,7 +101,7 @@ class Buffers:
         if buffer.numel() <= ALWAYS_COPIED:
             return True
         mark: tuple[Any, ...] = (id(buffer), upstream.version(buffer))
-        if self._saves <= SAVES_BY_VALUE and buffer.is_floating_point():
+        if self._saves <= SAVES_BY_VALUE and floats_in(buffer):
             mark += (repr(local(buffer).sum().item()),)
         first = self._constants.setdefault(index, mark)
         return any(a != b for a, b in zip(first, mark, strict=False))
@@ -109,7 +111,11 @@ def _alike(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
 
 
+def _is_spoiled(buffer: Tensor) -> bool:
+    return not all(values.isfinite().all() for values in floats_in(buffer))
+
+
 def _writable(buffer: Tensor) -> bool:
-    if nn.parameter.is_lazy(buffer) or buffer.is_meta or buffer.layout != torch.strided:
+    if nn.parameter.is_lazy(buffer) or buffer.layout != torch.strided:
         return False
-    return not buffer.is_inference() and 0 not in buffer.stride()
+    return is_plain(local(buffer)) and not buffer.is_inference() and 0 not in buffer.stride()

@@ -1,28 +1,72 @@
-"""The snapshots' memory. Which snapshots to keep is the ledger's business."""
+"""The snapshots' tensors. Which snapshots to keep is the policy's business.
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+Every copy has landed when its method returns, so nothing that the user's code does next can race
+with it. A copy that is interrupted is made again before the error goes on.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from autoguard import upstream
-from autoguard.act import memory
-from autoguard.act.state import TrainingState
-from autoguard.act.tree import TreeCopy, size_of
-from autoguard.measure import shards
+from autoguard.act import memory, replicas
+from autoguard.act.state import Part, TrainingState
+from autoguard.act.tree import Outline, size_of
+from autoguard.measure.gradients import parameters_of
+from autoguard.measure.ranks import Ranks
 
-Snapshot = dict[str, TreeCopy]
+ATTEMPTS = 3  # at one copy: Ctrl-C is often pressed twice
+T = TypeVar("T")
+
+
+@dataclass
+class Copy:
+    """One part of the state. `tensors` are this rank's share."""
+
+    outline: Outline
+    tensors: list[Tensor]
+    division: replicas.Division = field(default_factory=replicas.Division)
+    on_gpu: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(size_of, self.tensors))
+
+
+Snapshot = dict[str, Copy]
+
+
+class Target(NamedTuple):
+    """A part that is ready to be restored: `tree` is made of `tensors`, which await the values."""
+
+    part: Part
+    copy: Copy
+    tree: Any
+    tensors: list[Tensor]
 
 
 class Snapshots:
     """Takes and restores snapshots within a budget, and gives way when memory runs out.
 
-    `warn` hears of each step down. A snapshot that cannot be had is listed in `lost`.
+    Given several `ranks`, they keep one copy of replicated state between them. Then `take`,
+    `reserve`, `restore`, `borrow` and `exchange` are collective. The other methods never are.
+
+    Attributes:
+        lost: The keys of the snapshots that this rank could not take.
     """
 
     def __init__(
-        self, state: TrainingState, placement: str, budget: int, warn: Callable[[str], None]
+        self,
+        state: TrainingState,
+        placement: str,
+        budget: int,
+        warn: Callable[[str], None],
+        ranks: Ranks | None = None,
     ) -> None:
         self.placement = placement
         self.budget = budget
@@ -31,22 +75,49 @@ class Snapshots:
         self.gpu = None if device is None else memory.Gpu(device)
         self._state = state
         self._warn = warn
+        self._warned: set[str] = set()
+        self._ranks = ranks or Ranks.alone()
+        params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
+        self._divides = replicas.are_worth_dividing(params, self._ranks)
         self._held: dict[int, Snapshot] = {}
         self._spare: list[Snapshot] = []
         self._unfinished: int | None = None
-        # A second copy of one snapshot, on the GPU: giving it up loses nothing.
-        self._mirror: dict[str, list[Tensor]] = {}
-        self._mirrored: int | None = None
-        self._room = 0
+        self._size = 0  # bytes of one snapshot, as `reserve` found it
+        self._process = os.getpid()
 
     @property
     def nbytes(self) -> int:
-        snapshots = (*self._held.values(), *self._spare)
-        return sum(part.nbytes for s in snapshots for part in s.values()) + self._mirror_bytes
+        return sum(copy.nbytes for copy in self._copies())
 
-    @property
-    def _mirror_bytes(self) -> int:
-        return sum(size_of(tensor) for tensors in self._mirror.values() for tensor in tensors)
+    def holds(self, key: int) -> bool:
+        return key in self._held and key not in self.lost
+
+    def take(self, key: int) -> None:
+        """`finish` adds the parts that the user's loop updates after the step."""
+        self.finish()
+        self.give_way()
+        self.lost.add(key)
+        slot = self._held.pop(key, None) or (self._spare.pop() if self._spare else {})
+        parts = self._state.parts
+        self._held[key] = {name: copy for name, copy in slot.items() if name in parts}
+        del slot  # so that a copy that no longer fits can be freed
+        self._unfinished = key
+        self._fill(key, {k: part for k, part in parts.items() if not part.late}, self._divides)
+
+    def finish(self) -> None:
+        """Call it before the state changes again."""
+        if self._process != os.getpid():  # a fork does not inherit the snapshots' memory
+            self.lost.update(self._held)
+            self._held, self._spare, self._process = {}, [], os.getpid()
+        if self._unfinished in self._held:
+            late = {name: part for name, part in self._state.parts.items() if part.late}
+            self._fill(self._unfinished, late)
+        self._unfinished = None
+
+    def backfill(self) -> None:
+        """Adds parts that are new to the state. Nothing has updated them yet."""
+        for key, snapshot in list(self._held.items()):
+            self._fill(key, {k: part for k, part in self._state.parts.items() if k not in snapshot})
 
     def keep(self, keys: Collection[int]) -> None:
         """The others' memory is kept for reuse."""
@@ -57,156 +128,277 @@ class Snapshots:
         self._spare.clear()
 
     def reserve(self, slots: int) -> None:
-        """Claims host memory for this many snapshots now, as far as the budget goes.
+        """Claims host memory for this many snapshots, as far as the budget goes.
 
-        A first write costs several copies, and pinning stalls a GPU: better once, at the start.
+        Call it once, after the first update has made the optimizer's state. A first write costs
+        several copies, and pinning stalls a GPU: better at the start.
         """
-        if self.gpu is not None and self.placement == "cuda":
-            return  # the run's own peak is not known yet
         self.finish()
-        held = set(self._held)
-        for key in range(-1, len(held) - slots - 1, -1):
-            self.take(key)
-            self.finish()
-            if key in self.lost:
-                self.lost.remove(key)
-                del self._held[key]
-                break
-        self.keep(held)
+        live = self._views(self._state.parts, self._divides) or {}
+        self._size = sum(copy.nbytes for copy in live.values())
+        if self._wants_gpu:
+            return  # the run's peak is known only when a forward pass has run beside that state
+        with suppress(MemoryError):
+            for _ in range(slots - len(self._held) - len(self._spare)):
+                if self.nbytes + self._size <= self.budget:
+                    self._spare.append(self._save(live, {}))
 
-    def take(self, key: int) -> None:
-        """Starts a snapshot; `finish` must run before the state changes again."""
-        self._held[key], self._unfinished = self._spare.pop() if self._spare else {}, key
-        self._fill(key, [name for name, part in self._state.parts.items() if not part.late])
-
-    def finish(self) -> None:
-        if (key := self._unfinished) is not None:
-            self._unfinished = None
-            self._fill(key, [name for name, part in self._state.parts.items() if part.late])
-            self._join()
-
-    def backfill(self) -> None:
-        """Adds parts that are new to the state. Nothing has updated them yet."""
-        self._mirrored = None
-        for key, snapshot in self._held.items():
-            self._fill(key, [name for name in self._state.parts if name not in snapshot])
-        self._join()
+    def describe(self, slots: int) -> str:
+        """For the line at start-up. Call it after `reserve`."""
+        where = "in host memory" if self.gpu is None else "in pinned host memory"
+        if self.gpu is not None and self._wants_gpu:
+            where = f"on {self.gpu.device} while it has room"
+        if self._ranks.size > 1:
+            where += f" on each of {self._ranks.size} ranks"
+        count = min(slots, self.budget // max(self._size, 1))
+        size, budget = _in_units(self._size), _in_units(self.budget)
+        return f"up to {count} snapshots of {size} each {where}; budget {budget}"
 
     def restore(self, key: int) -> None:
+        """Raises KeyError on every rank, with nothing changed, if any rank lacks the snapshot."""
         self.finish()
-        self._join()
-        shards.reshard(self._state.models)
-        for name, copy in self._held[key].items():
-            part = self._state.parts[name]
-            faster = self._mirror.get(name) if key == self._mirrored else None
-            tree = copy.restore(part.get() if part.in_place else None, faster)
-            if part.put is not None:
-                part.put(tree)
+        parts = self._all_parts()
+        self._write(self._on_all_ranks(lambda: self._targets(self._whole(key), parts)))
 
     @contextmanager
     def borrow(self, key: int) -> Iterator[None]:
-        """Inside, the weights and buffers are the snapshot's. Afterwards the live ones are back."""
-        self.finish()
-        state, snapshot = self._state, self._held[key]
-        self._forget_derived_weights()
-        names = [name for name in snapshot if name.startswith("weights")]
-        live = {name: state.parts[name].get() for name in names}
-        live["buffers"] = state.buffers.live()
-        aside = {name: self._copy_of(tree) for name, tree in live.items()}
-        try:
-            with state.buffers.same_tensors():
-                for name, tree in live.items():
-                    snapshot[name].restore(tree)
-                yield
-        finally:
-            self._forget_derived_weights()
-            for name, tree in live.items():
-                aside[name].restore(tree)
+        """Inside, the weights and buffers are the snapshot's. Afterwards the live ones are back.
+
+        Meanwhile those wait on the host. If it has no room for them, every rank raises
+        MemoryError with nothing changed.
+        """
+        parts = self._state.model_parts()
+        with self._set_aside(key, parts) as (aside, old):
+            live = self._targets(aside, parts)
+            try:
+                with self._state.buffers.same_tensors():
+                    self._write(old)
+                    yield
+            finally:
+                self._write(live)
 
     def exchange(self, key: int) -> None:
-        """Swaps the live state with the snapshot's. A second call swaps them back."""
-        self.finish()
-        self._forget_derived_weights()
-        aside = {name: self._copy_of(part.get()) for name, part in self._state.parts.items()}
-        self.restore(key)
-        self._held[key], self._mirrored = aside, None
+        """Swaps the live state with the snapshot's. A second call swaps them back.
 
-    def _copy_of(self, tree: object) -> TreeCopy:
-        copy = TreeCopy()
-        sources = copy.prepare(tree, memory.on_host)
-        upstream.foreach_copy(copy.tensors, sources)
-        return copy
+        It needs room for one more snapshot meanwhile, and raises as `borrow` does.
+        """
+        with self._set_aside(key, self._all_parts()) as (aside, old):
+            self._held[key], freed = dict(aside), self._held[key]
+            aside.clear()
+            aside.update(freed)
+            self._write(old)
 
-    def _forget_derived_weights(self) -> None:
-        shards.reshard(self._state.models)
-        torch.clear_autocast_cache()
+    def give_way(self) -> None:
+        """Moves the snapshots from the GPU to the host if the run's peak has come too near."""
+        if self.gpu is None or not self._wants_gpu:
+            return
+        if (taken := self._gpu_bytes()) and self.gpu.spare(taken) < 0:
+            self.placement = "cpu"
+            self._warn_once("the run needs the GPU's memory, so the snapshots move to the host")
+            self.release_spare()
+            for key, snapshot in list(self._held.items()):
+                try:
+                    snapshot.update(self._save({k: c for k, c in snapshot.items() if c.on_gpu}, {}))
+                except MemoryError:
+                    self._lose(key)
 
     def mirror(self, key: int | None) -> None:
-        """Keeps a copy of this snapshot on the GPU, for as long as there is room."""
-        if self.gpu is None or self.placement != "auto" or key not in self._held:
-            return
-        snapshot = self._held[key]
-        needed = sum(part.nbytes for part in snapshot.values()) - self._mirror_bytes
-        if needed > min(self.gpu.spare(), self.budget - self.nbytes):
-            self._drop_mirror()
-        elif key != self._mirrored:
-            try:
-                self._upload(snapshot, self.gpu)
-                self._mirrored = key
-            except torch.OutOfMemoryError:
-                self._drop_mirror()
-                self.placement = "cpu"
-                self._warn("the GPU has no room for a snapshot, so they all stay in host memory")
+        self.give_way()
 
-    def _upload(self, snapshot: Snapshot, gpu: memory.Gpu) -> None:
-        for name, part in snapshot.items():
-            kinds = [(t.shape, t.dtype) for t in part.tensors]
-            if kinds != [(t.shape, t.dtype) for t in self._mirror.get(name, [])]:
-                self._mirror[name] = [gpu.allocate(tensor) for tensor in part.tensors]
-        with gpu.aside():
-            for name, tensors in self._mirror.items():
-                upstream.foreach_copy(tensors, snapshot[name].tensors, non_blocking=True)
+    @property
+    def _wants_gpu(self) -> bool:
+        return self.gpu is not None and self.placement == "cuda"
 
-    def _drop_mirror(self) -> None:
-        self._join()  # a copy may still be writing to the memory that is freed here
-        self._mirror, self._mirrored = {}, None
+    def _copies(self) -> Iterator[Copy]:
+        return (copy for slot in (*self._held.values(), *self._spare) for copy in slot.values())
 
-    def _join(self) -> None:
-        if self.gpu is not None:
-            self.gpu.join()
+    def _gpu_bytes(self) -> int:
+        return sum(copy.nbytes for copy in self._copies() if copy.on_gpu)
 
-    def _fill(self, key: int, names: list[str]) -> None:
-        self._room = -1  # counted at the first allocation, as most snapshots need none
-        for name in names:
-            copy = self._held[key].setdefault(name, TreeCopy())
-            try:
-                sources = copy.prepare(self._state.parts[name].get(), self._allocate)
-            except MemoryError:
-                self.lost.add(key)
-                return
-            # The next forward pass writes to buffers, and may write to extras, but not to these.
-            overlaps = name.startswith(("weights", "optimizer"))
-            with self.gpu.aside() if self.gpu and overlaps else nullcontext():
-                upstream.foreach_copy(copy.tensors, sources, non_blocking=self.gpu is not None)
+    def _all_parts(self) -> dict[str, Part]:
+        # A forward pass may have moved the model's buffers since they were last saved.
+        return {**self._state.parts, "live buffers": Part(self._state.buffers.live, late=True)}
 
-    def _allocate(self, like: Tensor) -> Tensor:
-        size = size_of(like)
-        if size > self._room:
-            self._room = self.budget - self.nbytes
-        if size > self._room and (self._mirror or self._spare):
-            self._drop_mirror()
-            self.release_spare()
-            self._room = self.budget - self.nbytes
-        if size > self._room:
-            raise MemoryError
-        self._room -= size
-        if self.placement == "cuda" and not like.is_cpu:
-            try:
-                return torch.empty_like(like)
-            except torch.OutOfMemoryError:
-                self.placement = "cpu"
-                self._warn("the GPU has no room for more snapshots, so they go to host memory")
+    def _whole(self, key: int) -> Snapshot:
+        if not self.holds(key):
+            raise KeyError(f"snapshot {key} was not taken, or is no longer kept")
+        return self._held[key]
+
+    def _lose(self, key: int) -> None:
+        self.lost.add(key)
+        self._held.pop(key, None)
+
+    def _on_all_ranks(self, job: Callable[[], T]) -> T:
+        """Collective. If `job` fails on any rank, all raise."""
         try:
-            return memory.on_host(like)
-        except RuntimeError as error:  # the host allocator has no error class of its own
-            raise MemoryError from error
+            result = job()
+        except Exception as error:
+            self._ranks.gather((type(error) is KeyError, repr(error)))
+            raise
+        for rank, failure in enumerate(self._ranks.gather(None)):
+            if failure is not None:
+                missing, text = failure
+                raise (KeyError if missing else MemoryError)(f"rank {rank}: {text}")
+        return result
+
+    def _views(self, parts: Mapping[str, Part], divide: bool) -> Snapshot | None:
+        """The parts as copies whose tensors are still the live ones. None if that fails."""
+        live: Snapshot | None
+        try:
+            live = {name: Copy(*Outline.of(part.get())) for name, part in parts.items()}
+        except Exception as error:
+            live = None
+            self._warn_once(f"the training state cannot be copied: {error!r}")
+        if divide:
+            early = {k: c.tensors for k, c in (live or {}).items() if not parts[k].late}
+            for name, division in replicas.divide(early, self._ranks).items():
+                assert live is not None
+                share = division.share(live[name].tensors, self._ranks.rank)
+                live[name] = Copy(live[name].outline, share, division)
+        if carried := {kind for copy in (live or {}).values() for kind in copy.outline.carried}:
+            kinds = ", ".join(sorted(carried))
+            self._warn_once(f"state of type {kinds} cannot be copied, so it will not roll back")
+        return live
+
+    def _fill(self, key: int, parts: Mapping[str, Part], divide: bool = False) -> None:
+        """Copies these parts into a snapshot, which is lost unless that succeeds."""
+
+        def fill() -> None:
+            live, slot = self._views(parts, divide), self._held[key]
+            try:
+                if live is not None and self._make_room(live, slot):
+                    self._save(live, slot, may_use_gpu=True)
+                    self.lost.discard(key)
+            except MemoryError:
+                pass  # the caller finds it in `lost`
+            except Exception as error:
+                self._warn_once(f"the training state cannot be copied: {error!r}")
+
+        self.lost.add(key)
+        try:
+            _see_through(fill, collective=divide)
+        finally:
+            if key in self.lost:
+                del self._held[key]
+
+    def _make_room(self, live: Snapshot, slot: Snapshot) -> bool:
+        growth = sum(c.nbytes - (slot[k].nbytes if k in slot else 0) for k, c in live.items())
+        while growth > 0 and self.nbytes + growth > self.budget:
+            if not self._spare:
+                return False
+            self._spare.pop()
+        return True
+
+    @contextmanager
+    def _set_aside(
+        self, key: int, parts: Mapping[str, Part]
+    ) -> Iterator[tuple[Snapshot, list[Target]]]:
+        """A passing copy of the live parts, and where the snapshot's are to be written.
+
+        The copy lies in a spare snapshot's memory if there is one, and otherwise past the budget.
+        """
+        self.finish()
+        self._state.drop_derived_weights()
+        live = self._views(parts, self._divides)
+        had_spare = bool(self._spare)
+        slot = self._spare.pop() if had_spare else {}
+        aside: Snapshot = {}
+
+        def prepare() -> list[Target]:
+            snapshot = self._whole(key)
+            if live is None:
+                raise MemoryError("the live state cannot be set aside")
+            self._save(live, slot)
+            aside.update({name: slot.pop(name) for name in live})
+            return self._targets(snapshot, parts)
+
+        try:
+            yield aside, self._on_all_ranks(prepare)
+        finally:
+            if had_spare:
+                self._spare.append({**slot, **aside})
+            if self.nbytes > self.budget:
+                self.release_spare()
+
+    def _save(self, live: Snapshot, slot: Snapshot, may_use_gpu: bool = False) -> Snapshot:
+        """Copies into `slot`, in its own memory where that fits. Raises MemoryError."""
+        for name, source in live.items():
+            if name not in slot or not _alike(slot[name].tensors, source.tensors):
+                slot.pop(name, None)  # freed before its successor is made
+                slot[name] = self._allocate(source, may_use_gpu)
+            copy = slot[name]
+            copy.outline, copy.division = source.outline, source.division
+            self._copy(copy.tensors, source.tensors)
+        return slot
+
+    @torch.inference_mode(False)
+    def _allocate(self, like: Copy, may_use_gpu: bool) -> Copy:
+        # Before `reserve` the run's peak is not known.
+        if self.gpu is not None and self._wants_gpu and may_use_gpu and self._size:
+            if like.nbytes <= self.gpu.spare(self._gpu_bytes()):
+                with suppress(torch.cuda.OutOfMemoryError):
+                    return Copy(like.outline, self.gpu.allocate(like.tensors), on_gpu=True)
+            self._warn_once("the GPU has no room for more snapshots, so they go to host memory")
+        return Copy(like.outline, memory.on_host(like.tensors))
+
+    @torch.inference_mode(False)
+    def _targets(self, snapshot: Snapshot, parts: Mapping[str, Part]) -> list[Target]:
+        """All of a restore that may fail for want of memory. It changes nothing."""
+        self._state.drop_derived_weights()
+        found = ((part, snapshot[name]) for name, part in parts.items() if name in snapshot)
+        return [
+            Target(part, copy, *copy.outline.rebuild(part.get() if part.in_place else None))
+            for part, copy in found
+        ]
+
+    def _write(self, targets: list[Target]) -> None:
+        divided = [target for target in targets if target.copy.division.pieces]
+
+        def write() -> None:
+            self._state.drop_derived_weights()
+            # The collectives first, as a `put` may run the user's code, and raise.
+            for _, copy, _, tensors in divided:
+                with copy.division.gathering(tensors, self._ranks) as share:
+                    self._copy(share, copy.tensors)
+            for part, copy, tree, tensors in targets:
+                if not copy.division.pieces:
+                    self._copy(tensors, copy.tensors)
+                if part.put is not None:
+                    part.put(tree)
+
+        _see_through(write, collective=bool(divided))
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        try:
+            upstream.foreach_copy(targets, sources, non_blocking=self.gpu is not None)
+        finally:
+            if self.gpu is not None:
+                self.gpu.wait([*targets, *sources])
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._warn(message)
+
+
+def _see_through(job: Callable[[], None], collective: bool, attempts: int = ATTEMPTS) -> None:
+    """Runs an interrupted job again, and then raises. One rank alone cannot repeat collectives."""
+    try:
+        job()
+    except BaseException:
+        if attempts > 1 and not collective:
+            with suppress(Exception):
+                _see_through(job, collective, attempts - 1)
+        raise
+
+
+def _alike(targets: list[Tensor], sources: list[Tensor]) -> bool:
+    return len(targets) == len(sources) and all(
+        a.shape == b.shape and a.dtype == b.dtype and not (a.is_sparse or b.is_sparse)
+        for a, b in zip(targets, sources, strict=True)
+    )
+
+
+def _in_units(size: int) -> str:
+    unit = min(max(size.bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**unit:.1f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"

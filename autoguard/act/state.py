@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -49,6 +50,7 @@ class TrainingState:
         self.parts = {"buffers": Part(self.buffers.saved, self.buffers.replace)}
         self.weights: list[Tensor] = []
         self.extras: dict[str, Stateful] = {}
+        self._fsdp_units: list[nn.Module] = []
         # For each optimizer: its parameter count, and those of them that have never trained.
         self._scanned: dict[int, tuple[int, list[Tensor]]] = {}
 
@@ -101,6 +103,17 @@ class TrainingState:
             self._scanned[channel] = len(params), [p for p in params if id(p) not in known]
         for model in self.models:
             self.buffers.scan(model)
+        self._fsdp_units = shards.flat_units(owned)
+
+    def model_parts(self) -> dict[str, Part]:
+        """What a forward pass reads: the weights, and the model's own buffers."""
+        weights = {name: part for name, part in self.parts.items() if name.startswith("weights")}
+        return {**weights, "buffers": Part(self.buffers.live)}
+
+    def drop_derived_weights(self) -> None:
+        """Gathered and autocast copies would be used even after the weights have been replaced."""
+        shards.reshard([*self.models, *self._fsdp_units])
+        torch.clear_autocast_cache()
 
     def names(self) -> dict[int, str]:
         """A name for every parameter, by its id."""

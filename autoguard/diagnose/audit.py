@@ -1,18 +1,20 @@
 """Checks of the stored state: weights, optimizer state and buffers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autoguard import upstream
 from autoguard.act.state import TrainingState, state_of
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.ranges import dtype_name
 from autoguard.measure import gradients
 from autoguard.measure.gradients import values_of
+from autoguard.measure.shards import floats_in, is_plain, is_wrapper
 
 # Adam's |first moment| / sqrt(second moment) stays under 8 with the usual betas.
 IMPOSSIBLE_MOMENT_RATIO = 100.0
@@ -24,9 +26,13 @@ FP16_ZERO = 2.0**-25  # the largest number that rounds to zero
 
 def non_finite(tensors: Sequence[Tensor]) -> list[int]:
     """The indices of the tensors that hold NaN or infinity. The norms screen; few are searched."""
-    if math.isfinite(gradients.total(gradients.norms(tensors))):
+    if math.isfinite(_norm(tensors)):
         return []
-    return [index for index, tensor in enumerate(tensors) if not values_of(tensor).isfinite().all()]
+    return [
+        index
+        for index, tensor in enumerate(tensors)
+        if not all(values_of(part).isfinite().all() for part in floats_in(tensor))
+    ]
 
 
 class Audit:
@@ -38,9 +44,18 @@ class Audit:
         """The size of the weights; non-finite if `find` may find something. No host read."""
         tensors = [t for _, key, t in self._state.optimizer_tensors() if key not in FIRST_MOMENTS]
         # Infinity in a buffer is most often a mask.
-        tensors += [b.nan_to_num(math.nan, 0.0, 0.0) for _, b in self._buffers()]
-        others = 0 * gradients.total(gradients.norms(tensors))  # NaN if any is non-finite
-        return gradients.total([*gradients.norms(self._state.weights), others])
+        buffers = _norm(buffer for _, buffer in self._buffers()).nan_to_num(math.nan, 0.0)
+        others = 0 * gradients.total([_norm(tensors), buffers])  # NaN if any is non-finite
+        return gradients.total([_norm(self._state.weights), others])
+
+    def unchecked(self) -> str | None:
+        """A notice, if some of the state is of a kind whose values cannot be read."""
+        params = [param for model in self._state.models for param in model.parameters()]
+        tensors = [*self._state.weights, *(t for _, _, t in self._state.optimizer_tensors())]
+        odd = [t for t in tensors if not (is_plain(t) or is_wrapper(t))]
+        odd += [p for p in params if _is_packed(p)]
+        kinds = ", ".join(sorted({type(tensor).__name__ for tensor in odd}))
+        return f"tensors of type {kinds} are not checked for NaN" if odd else None
 
     def find(self, cause: str) -> Fault | None:
         """The first non-finite piece of the state on this rank."""
@@ -51,7 +66,7 @@ class Audit:
             details: dict[str, Any] = {"kind": kind, "dtype": dtype_name(value.dtype)}
             if value.dtype is torch.float16 and (eps := self.vanishing_epsilon()) is not None:
                 details["eps"] = eps
-            return Fault(cause, self._state.names()[id(param)], details)
+            return Fault(cause, self._state.names().get(id(param)), details)
         for name, buffer in self._buffers():
             if buffer.isnan().any():
                 return Fault(
@@ -61,14 +76,7 @@ class Audit:
 
     def find_at_start(self) -> Fault | None:
         self._placeholders = {name for name, buffer in self._buffers() if buffer.isnan().any()}
-        covered = {id(weight) for weight in self._state.weights}
-        params = [param for model in self._state.models for param in model.parameters()]
-        frozen = [p for p in params if id(p) not in covered and _has_norm(p)]
-        for index in non_finite(frozen):
-            if values_of(frozen[index]).isnan().any():  # a frozen infinity may be a mask
-                name = self._state.names()[id(frozen[index])]
-                return Fault("initial_state", name, {"kind": "parameter"})
-        return self._misshapen_state() or self.find("initial_state")
+        return self._frozen_nan() or self._misshapen_state() or self.find("initial_state")
 
     def impossible_moments(self) -> list[tuple[int, int]]:
         """The channel and index of each parameter whose Adam state no gradients could have made."""
@@ -88,9 +96,25 @@ class Audit:
                     return eps
         return None
 
+    def _frozen_nan(self) -> Fault | None:
+        grads = [grad for weight in self._state.weights if (grad := weight.grad) is not None]
+        if grads and not non_finite(grads):
+            return None  # whatever the frozen weights hold, it does no harm
+        covered = {id(weight) for weight in self._state.weights}
+        params = [param for model in self._state.models for param in model.parameters()]
+        frozen = [p for p in params if id(p) not in covered and not _is_packed(p)]
+        for index in non_finite(frozen):
+            # A frozen infinity may be a mask.
+            if any(values_of(part).isnan().any() for part in floats_in(frozen[index])):
+                name = self._state.names()[id(frozen[index])]
+                return Fault("initial_state", name, {"kind": "parameter"})
+        return None
+
     def _misshapen_state(self) -> Fault | None:
+        # Other libraries' moments have shapes of their own: low-rank, stacked or packed.
+        stock = {id(p) for o in self._state.optimizers if _is_stock(o) for p in state_of(o)}
         for param, key, value in self._state.optimizer_tensors():
-            if key in FIRST_MOMENTS and value.numel() != param.numel():
+            if id(param) in stock and key in FIRST_MOMENTS and value.numel() != param.numel():
                 problem = f"had shape {tuple(value.shape)}, not {tuple(param.shape)}"
                 details = {"kind": f"optimizer state {key} of", "problem": problem}
                 return Fault("initial_state", self._state.names()[id(param)], details)
@@ -98,29 +122,44 @@ class Audit:
 
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for name, buffer in self._state.buffers.named():
-            if _has_norm(buffer) and name not in self._placeholders:
+            if floats_in(buffer) and name not in self._placeholders:
                 yield name, buffer
 
 
 def is_absurd(rate: float, optimizer: Optimizer) -> bool:
     """The one absolute threshold. It only warns, as some optimizers are meant to run at 1."""
-    adam = isinstance(optimizer, torch.optim.Adam | torch.optim.RMSprop)
+    adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW | torch.optim.RMSprop)
     return rate >= (1.0 if adam else ABSURD_RATE)
 
 
-def _has_norm(tensor: Tensor) -> bool:
-    """Quantised and offloaded weights have none."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+def _norm(tensors: Iterable[Tensor]) -> Tensor:
+    return gradients.total(gradients.norms(part for t in tensors for part in floats_in(t)))
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    """Whether its update is one of torch's own, whose state is known."""
+    return type(optimizer).step.__module__.startswith("torch.optim.")
+
+
+def _is_packed(param: Tensor) -> bool:
+    """Whether a frozen parameter's bytes may be other than its dtype says, and so read as NaN.
+
+    bitsandbytes packs 4-bit weights into bf16, and FSDP1 then hides even their class.
+    """
+    if param.requires_grad or is_wrapper(param):
         return False
-    return tensor.is_floating_point() and tensor.element_size() > 1
+    return type(param) is not nn.Parameter or upstream.is_flat_shard(param)
 
 
 def _impossible(entries: Any, optimizer: Optimizer) -> bool:
-    if not isinstance(optimizer, torch.optim.Adam | torch.optim.NAdam | torch.optim.RAdam):
+    adams = torch.optim.Adam | torch.optim.AdamW | torch.optim.NAdam | torch.optim.RAdam
+    if not (isinstance(optimizer, adams) and _is_stock(optimizer)):
         return False
     if not entries or "exp_avg_sq" not in entries or entries["exp_avg"].is_complex():
         return False
     first, second = values_of(entries["exp_avg"]), values_of(entries["exp_avg_sq"])
+    if not (is_plain(first) and is_plain(second)):
+        return False
     # A second moment can underflow to zero where the first is tiny.
     floor = torch.finfo(second.dtype).tiny ** 0.5
     return not bool((first.abs() <= IMPOSSIBLE_MOMENT_RATIO * (second.sqrt() + floor)).all())

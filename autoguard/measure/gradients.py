@@ -1,4 +1,4 @@
-"""Norms of gradients of any kind: missing, sparse, complex, empty, half, sharded."""
+"""Norms and scaling for gradients of any kind: missing, sparse, complex, half, sharded."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autoguard import upstream
+from autoguard import upstream, upstream_state
 from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
@@ -25,21 +25,39 @@ def values_of(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
+def by_kind(tensors: Sequence[Tensor]) -> Iterable[Sequence[int]]:
+    """Indices, by device and dtype: a foreach operation on a mixed list launches once a tensor."""
+    if len({tensor.dtype for tensor in tensors}) == 1 == len({t.device for t in tensors}):
+        return [range(len(tensors))]
+    kinds = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        kinds[tensor.device, tensor.dtype].append(index)
+    return kinds.values()
+
+
+def norm_of_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Of dense tensors that need no gradient, in order. No host read."""
+    found = list(tensors)
+    for indices in by_kind(tensors):
+        group = [tensors[index] for index in indices]
+        # The norm of finite halves can pass the largest half.
+        dtype = torch.float32 if group[0].dtype in HALVES else None
+        for index, norm in zip(indices, upstream.foreach_norm(group, 2, dtype=dtype), strict=True):
+            found[index] = norm
+    return found
+
+
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Scalars whose squares sum to the squared norm of what this rank holds. No host read."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    dense: list[Tensor] = []
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_sparse or tensor.requires_grad:
             tensor = values_of(tensor)
         if tensor.numel() > CPU_CHUNK and tensor.is_cpu and tensor.is_contiguous():
-            kinds[tensor.device, tensor.dtype] += tensor.view(-1).split(CPU_CHUNK)
+            dense += tensor.view(-1).split(CPU_CHUNK)
         else:
-            kinds[tensor.device, tensor.dtype].append(tensor)
-    found: list[Tensor] = []
-    for (_, dtype), group in kinds.items():
-        # The norm of finite halves can pass the largest half.
-        found += upstream.foreach_norm(group, 2, dtype=torch.float32 if dtype in HALVES else None)
-    return found
+            dense.append(tensor)
+    return norm_of_each(dense)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
@@ -78,18 +96,28 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
 
 @torch.no_grad()
 def multiply(params: Iterable[Tensor], factor: float | Tensor) -> None:
-    for param in params:
-        if (grad := param.grad) is not None:
-            # An alias of a sparse tensor would be given new values, and the gradient none.
-            values = grad if grad.is_sparse else local(grad)
-            values.mul_(factor.to(values.device) if isinstance(factor, Tensor) else factor)
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    # An alias of a sparse tensor would be given new values, and the gradient none.
+    grads = [grad if type(grad) is Tensor else local(grad) for grad in grads]
+    for indices in by_kind(grads):
+        group = [grads[index] for index in indices]
+        near = factor.to(group[0].device).reshape(()) if isinstance(factor, Tensor) else factor
+        upstream_state.foreach_multiply(group, near)
+
+
+def unscale(params: Iterable[Tensor], scale: Tensor) -> None:
+    """As a GradScaler does it, to the same bits."""
+    scale = scale.cpu() if scale.device.type == "mps" else scale  # which has no float64
+    multiply(params, scale.double().reciprocal().float())
 
 
 def discard(params: Iterable[Tensor]) -> None:
     """Zeroes in place, so that code which reads `.grad` after the step still finds a tensor."""
+    grads = []
     for param in params:
-        if (grad := param.grad) is not None:
-            if grad.is_sparse:
-                param.grad = None
-            else:
-                local(grad).zero_()
+        if (grad := param.grad) is not None and grad.is_sparse:
+            param.grad = None
+        elif grad is not None:
+            grads.append(local(grad))
+    for indices in by_kind(grads):
+        upstream_state.foreach_zero([grads[index] for index in indices])

@@ -37,9 +37,8 @@ class Growth:
 
 def _profile(params: Sequence[Tensor], norm: float) -> Profile | None:
     moving = [param for param in params if param.grad is not None]
-    grads = [param.grad for param in moving if param.grad is not None]
-    parts = [gradients.norms([grad]) for grad in grads]
-    norms = [part[0] if len(part) == 1 else gradients.total(part) for part in parts]
+    grads = [gradients.values_of(param.grad) for param in moving if param.grad is not None]
+    norms = gradients.norm_of_each(grads)
     return (moving, gradients.stack(norms), norm) if moving else None
 
 

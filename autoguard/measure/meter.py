@@ -67,8 +67,10 @@ class Meter:
         """The norm of the gradients as they are now. Collective."""
         own = self.own_norm(params)
         if own is None:
-            own = _beside(params, torch.zeros(()))
-        return own if self.ranks.size == 1 else self.ranks.sum(own.double().square()).sqrt()
+            own = torch.zeros(())
+        if self.ranks.size == 1:
+            return own
+        return self.ranks.sum(own.to(self.ranks.device).double().square()).sqrt()
 
     def note_early(self, channel: int, norm: Tensor, final: bool) -> None:
         earlier, was_final = self.early_norms.get(channel, (None, False))
@@ -123,37 +125,37 @@ class Meter:
             values = _read([*known, *flags, *rates])
             own = values[:2]
         else:
-            values, own = self._reduce(known, flags, rates, params)
+            values, own = self._reduce(known, flags, rates)
         weight, screen, lost = values[4] or None, values[5], values[6] > 0
         return Reading(*values[:4], values[7:], screen, lost, screened, *own, weight)  # type: ignore[call-arg]
 
     def _reduce(
-        self,
-        known: list[Any],
-        flags: list[Scalar],
-        rates: Sequence[Scalar],
-        params: Sequence[Tensor],
+        self, known: list[Any], flags: list[Scalar], rates: Sequence[Scalar]
     ) -> tuple[list[Any], list[Any]]:
         """The values for all ranks together, and this rank's own loss and norm."""
         present = [float(value is not None) for value in known]
         # The first rank's rates: a scheduler that is fed local losses can differ between ranks.
         rates = [0.0] * len(rates) if self.ranks.rank else rates
         parts = [0.0 if value is None else value for value in (*present, *known, *flags, *rates)]
-        own = gradients.stack([torch.as_tensor(part, dtype=torch.float64) for part in parts])
-        own = _beside(params, own)
+        own = _vector(parts, self.ranks.device)
         shared, count = own.clone(), len(known)
         shared[count + 1].square_()
         shared = self.ranks.sum(shared)
-        *numbers, loss, norm = torch.cat([shared, own[count:][:2].to(shared.device)]).tolist()
+        *numbers, loss, norm = torch.cat([shared, own[count:][:2]]).tolist()
         counts, sums, rest = numbers[:count], numbers[count : 2 * count], numbers[2 * count :]
         means = [value / n if n else None for value, n in zip(sums, counts, strict=True)]
         means[1] = math.sqrt(sums[1]) if counts[1] else None
         return [*means, *rest], [loss if present[0] else None, norm if present[1] else None]
 
 
-def _beside(params: Sequence[Tensor], values: Tensor) -> Tensor:
-    """A rank with nothing to report must still reduce on the same kind of device as the others."""
-    return values.to(params[0].device) if values.is_cpu and params else values
+def _vector(scalars: list[Scalar], device: torch.device) -> Tensor:
+    """In float64. The plain numbers cross to the device together."""
+    numbers = [0.0 if isinstance(scalar, Tensor) else scalar for scalar in scalars]
+    vector = torch.tensor(numbers, dtype=torch.float64).to(device, non_blocking=True)
+    for index, scalar in enumerate(scalars):
+        if isinstance(scalar, Tensor):
+            vector[index] = scalar.to(device, non_blocking=scalar.is_cpu)
+    return vector
 
 
 def _as_scalar(loss: Any) -> Scalar:
@@ -164,7 +166,8 @@ def _as_scalar(loss: Any) -> Scalar:
                 "reduce it first, for example with loss.mean()"
             )
         loss = local(loss) if is_dtensor(loss) else loss.detach()
-        return loss.reshape(()) if loss.ndim else loss
+        # A copy, since a CUDA graph writes each loss to the same tensor.
+        return (loss.reshape(()) if loss.ndim else loss).clone()
     if isinstance(loss, numbers.Real):
         return float(loss)
     raise TypeError(

@@ -1,9 +1,9 @@
-"""One view of plain, DTensor and FSDP1 tensors: the part that this rank holds."""
+"""One view of plain, sharded and quantised tensors: the values that this rank holds."""
 
 import gc
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from autoguard import upstream, upstream_state
+
+FSDP = "torch.distributed.fsdp"
 
 
 def loaded_class(module: str, name: str) -> Any:
@@ -34,6 +36,41 @@ def local(tensor: Tensor) -> Tensor:
         with torch.no_grad():
             tensor = tensor.to_local()  # type: ignore[attr-defined]
     return tensor.data
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its values lie in its own memory, in a form that can be copied."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return False
+    return tensor.layout is torch.strided or tensor.is_sparse
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Like `local` for a tensor that `is_plain`, and without any subclass's behaviour."""
+    values = tensor.data
+    return values if type(values) is Tensor else values.as_subclass(Tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is made of other tensors, as a DTensor and torchao's quantised ones are."""
+    return hasattr(tensor, "__tensor_flatten__") and not is_plain(tensor)
+
+
+def unwrap(wrapper: Any) -> tuple[dict[str, Any], Any]:
+    """Its parts by name, and whatever else `__tensor_unflatten__` needs."""
+    names, context = wrapper.__tensor_flatten__()
+    return {name: getattr(wrapper, name) for name in names}, context
+
+
+def floats_in(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors in it that have a norm: of a quantised one, only the scales."""
+    if is_plain(tensor):
+        has_norm = (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
+        return [plain(tensor)] if has_norm else []
+    parts = unwrap(tensor)[0].values() if is_wrapper(tensor) else ()
+    return [found for part in parts if isinstance(part, Tensor) for found in floats_in(part)]
 
 
 def summed(tensor: Any) -> Tensor:
@@ -62,7 +99,7 @@ def is_sharded(params: Iterable[Tensor]) -> bool:
 
 def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
     """The shard count of each FSDP1 parameter, by its id."""
-    fsdp = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
+    fsdp = loaded_class(FSDP, "FullyShardedDataParallel")
     units = [module for model in models for module in model.modules() if isinstance(module, fsdp)]
     if dist.is_available() and dist.is_initialized():
         units += instances(fsdp)  # the outermost may wrap the model that the guard was given
@@ -75,12 +112,20 @@ def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
     return counts
 
 
+def flat_units(params: Sequence[Tensor]) -> list[nn.Module]:
+    """The FSDP1 modules of these parameters. The outermost may wrap the guard's own model."""
+    flat = {id(param) for param in params if upstream.is_flat_shard(param)}
+    units = instances(loaded_class(FSDP, "FullyShardedDataParallel")) if flat else []
+    return [unit for unit in units if any(id(param) in flat for param in unit.parameters())]
+
+
 def reshard(models: Iterable[nn.Module]) -> None:
     """FSDP keeps gathered weights after a lone forward pass, and would use them though stale."""
-    fsdp2 = loaded_class("torch.distributed.fsdp", "FSDPModule")
-    fsdp1 = loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
-    for unit in (module for model in models for module in model.modules()):
-        if isinstance(unit, fsdp2):
-            unit.reshard()
-        elif isinstance(unit, fsdp1):
+    fsdp1 = loaded_class(FSDP, "FullyShardedDataParallel")
+    fsdp2 = tuple(loaded_class(name, "FSDPModule") for name in (FSDP, upstream_state.OLD_FSDP2))
+    units: list[Any] = [module for model in models for module in model.modules()]
+    for unit in units:
+        if isinstance(unit, fsdp1):
             upstream_state.free_gathered_weights(unit)
+        elif isinstance(unit, fsdp2):
+            unit.reshard()

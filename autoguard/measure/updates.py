@@ -22,7 +22,7 @@ class UpdateSample:
         chosen = [param for param in moving if param.ndim > 1] or moving
         chosen = [param for param in chosen if param.numel() >= FEWEST_VALUES] or chosen
         weights = [local(param) for param in chosen[:: -(-len(chosen) // MATRICES) or 1]]
-        weights = [w for w in weights if w.numel() and w.is_floating_point()]
+        weights = [w for w in weights if w.numel() and w.is_floating_point() and _readable(w)]
         count = min([VALUES, *map(Tensor.numel, weights)])
         self._views = [_spread(w, count) for w in weights if w.device == weights[0].device]
         self._before = torch.stack(self._views).float() if weights else None
@@ -40,6 +40,11 @@ class UpdateSample:
         update = moves.div_(weights).nan_to_num_(0.0, posinf=0.0).median()
         typical = weights.log_().nan_to_num_(math.nan, math.nan, math.nan).nanmean().exp_()
         return torch.stack((update, typical.nan_to_num_(0.0)))
+
+
+def _readable(weight: Tensor) -> bool:
+    """Quantised weights are not."""
+    return type(weight) is Tensor and weight.element_size() > 1 and not weight.is_sparse
 
 
 def _spread(weight: Tensor, count: int) -> Tensor:

@@ -1,4 +1,5 @@
-from contextlib import contextmanager
+import os
+import threading
 
 import pytest
 import torch
@@ -6,45 +7,23 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged
+from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, upstream
 from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.measure import gradients
 from autoguard.measure.updates import UpdateSample
+from tests.act.late_gpu import LateGpu
 from tests.helpers import actions, finite, first, loss_on, make_model, same, spoil, state, train
 
 SNAPSHOT = 3 * 4 * (32 + 8) + 8 + 72  # bytes: weights and two moments, two steps, buffers
 
 
-class PretendGpu:
-    """Stands in for `memory.Gpu`, so that the placement can be followed on a CPU."""
-
-    def __init__(self, room):
-        self.room, self.events, self.fails = room, [], False
-
-    def spare(self):
-        return self.room
-
-    def allocate(self, like):
-        if self.fails:
-            raise torch.OutOfMemoryError
-        return torch.empty_like(like)
-
-    @contextmanager
-    def aside(self):
-        self.events.append("aside")
-        yield
-
-    def join(self):
-        self.events.append("join")
-
-
-def make_store(model, optimizer, budget=2**30, gpu=None):
+def make_store(model, optimizer, budget=2**30, gpu=None, placement="auto"):
     training, warnings = TrainingState(), []
     training.add(optimizer, model)
     training.scan()
-    store = Snapshots(training, "auto", budget, warnings.append)
+    store = Snapshots(training, placement, budget, warnings.append)
     store.gpu = gpu
     store.take(1)
     store.finish()
@@ -67,39 +46,155 @@ def test_frozen_weights_are_not_copied_and_tied_ones_once():
     assert store.nbytes == 16 * 16 * 4
 
 
-def test_weights_are_copied_aside_and_the_next_update_waits_for_them(job):
-    store, _ = make_store(*job, gpu=PretendGpu(0))
-    assert store.gpu.events == ["aside", "aside", "join"]  # but not the buffers
-
-
-def test_the_gpu_copy_comes_with_headroom_and_goes_without(job):
-    store, warnings = make_store(*job, gpu=PretendGpu(SNAPSHOT - 1))
-    saved, sizes = state(*job), []
-    for room in (SNAPSHOT - 1, SNAPSHOT, 0, -1):
-        store.gpu.room = room
-        store.mirror(1)
-        sizes.append(store.nbytes // SNAPSHOT)
-        train(*job, range(1))
-        store.restore(1)
-        assert same(state(*job), saved)
-    assert sizes == [1, 2, 2, 1]
-    assert not warnings
-
-
-def test_one_budget_covers_both_and_the_gpu_copy_gives_way_first(job):
-    store, _ = make_store(*job, budget=2 * SNAPSHOT, gpu=PretendGpu(2**30))
-    store.mirror(1)
+@pytest.mark.parametrize("placement", ["auto", "cuda"])
+def test_no_copy_is_in_flight_when_the_users_code_runs(job, placement, monkeypatch):
+    gpu, saved = LateGpu(monkeypatch), state(*job)
+    store, _ = make_store(*job, gpu=gpu, placement=placement)
+    store.reserve(3)
     store.take(2)
-    store.mirror(1)
-    assert (store.nbytes, store.lost) == (2 * SNAPSHOT, set())
+    spoil(job[0])  # as an EMA's swap or a clamp would, before the next step
+    store.finish()
+    with store.borrow(2):
+        assert same(state(*job), saved)
+    store.exchange(2)
+    assert same(state(*job), saved)
+    spoil(job[0])
+    store.restore(1)
+    assert same(state(*job), saved)
+    assert gpu.landed and not gpu.queue
 
 
-def test_a_failed_gpu_allocation_leaves_the_snapshot_on_the_host(job):
-    store, warnings = make_store(*job, gpu=PretendGpu(2**30))
-    store.gpu.fails = True
-    store.mirror(1)
-    store.mirror(1)
-    assert (store.nbytes, len(warnings)) == (SNAPSHOT, 1)
+def test_auto_takes_no_gpu_memory(job, monkeypatch):
+    store, _ = make_store(*job, gpu=(gpu := LateGpu(monkeypatch)))
+    store.reserve(3)
+    for key in range(2, 6):
+        store.take(key)
+    assert gpu.allocated == 0
+
+
+def test_snapshots_use_the_gpu_only_above_a_known_peak_and_leave_when_it_grows(job, monkeypatch):
+    gpu, saved = LateGpu(monkeypatch, room=SNAPSHOT), state(*job)
+    store, warnings = make_store(*job, gpu=gpu, placement="cuda")
+    store.reserve(3)
+    assert gpu.allocated == 0
+    store.take(2)
+    store.take(3)
+    assert (store._gpu_bytes(), len(warnings)) == (SNAPSHOT, 1)
+    gpu.room -= 1
+    store.give_way()
+    assert (store._gpu_bytes(), len(warnings)) == (0, 2)
+    for key in (2, 3):
+        spoil(job[0])
+        store.restore(key)
+        assert same(state(*job), saved)
+
+
+def test_a_failed_gpu_allocation_puts_the_snapshot_on_the_host(job, monkeypatch):
+    store, warnings = make_store(*job, gpu=LateGpu(monkeypatch, full=True), placement="cuda")
+    store.reserve(2)
+    store.take(2)
+    assert (store.holds(2), store.nbytes, len(warnings)) == (True, 2 * SNAPSHOT, 1)
+
+
+def interrupt(monkeypatch, calls):
+    """These calls to copy stop after their first tensor."""
+    real, count = upstream.foreach_copy, iter(range(1000))
+
+    def foreach_copy(targets, sources, **options):
+        if next(count) in calls:
+            real(targets[:1], sources[:1])
+            raise KeyboardInterrupt
+        real(targets, sources, **options)
+
+    monkeypatch.setattr(upstream, "foreach_copy", foreach_copy)
+
+
+@pytest.mark.parametrize("call", range(3))
+def test_an_interrupted_snapshot_or_restore_is_completed(job, call, monkeypatch):
+    store, _ = make_store(*job)
+    train(*job, range(2))
+    store._state.buffers.save()
+    saved = state(*job)
+    store.keep(())
+    for action in (store.take, store.restore):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            interrupt(patch, {call, call + 2})
+            action(2)
+        assert same(state(*job), saved)
+        train(*job, range(1))
+
+
+def test_a_snapshot_that_cannot_be_completed_is_never_restored(job, monkeypatch):
+    store, _ = make_store(*job)
+    store.keep(())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, range(1, 1000))
+        store.take(2)
+    assert store.lost == {2}
+    with pytest.raises(KeyError, match="snapshot 2"):
+        store.restore(2)
+
+
+@pytest.mark.parametrize("call", range(4))
+def test_an_interrupted_loan_gives_the_live_weights_back(job, call, monkeypatch):
+    store, _ = make_store(*job)
+    train(*job, range(2))
+    live = state(*job)
+    interrupt(monkeypatch, {call})
+    with pytest.raises(KeyboardInterrupt), store.borrow(1):
+        pass
+    assert same(state(*job), live)
+
+
+def test_with_no_room_for_the_live_weights_nothing_is_lent(job, monkeypatch):
+    store, _ = make_store(*job)
+    train(*job, range(2))
+    live = state(*job)
+    monkeypatch.setattr(memory, "on_host", no_host_memory)
+    with pytest.raises(MemoryError), store.borrow(1):
+        pass
+    assert same(state(*job), live)
+
+
+def no_host_memory(_, on_host=memory.on_host):
+    return on_host([torch.empty(2**60, dtype=torch.uint8, device="meta")])
+
+
+def test_state_that_cannot_be_copied_is_carried_along_with_one_notice(job):
+    entries = next(iter(job[1].state.values()))
+    entries["lock"] = lock = threading.Lock()
+    store, warnings = make_store(*job)
+    store.take(2)
+    store.restore(1)
+    assert next(iter(job[1].state.values()))["lock"] is lock
+    assert len(warnings) == 1 and "lock" in warnings[0]
+
+
+def test_marked_state_is_the_same_tensor_after_a_rollback_to_before_it_is_undone():
+    model = make_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    store, _ = make_store(model, optimizer)
+    train(model, optimizer, range(2))
+    paged = optimizer.state[model[0].weight]["exp_avg"]
+    paged.is_paged, values = True, paged.clone()
+    store.take(2)
+    store.restore(1)
+    store.restore(2)
+    assert optimizer.state[model[0].weight]["exp_avg"] is paged and same(paged, values)
+
+
+def test_a_forked_process_does_not_trust_the_snapshots(job, monkeypatch):
+    store, _ = make_store(*job)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    store.finish()
+    assert (store.lost, store.nbytes) == ({1}, 0)
+
+
+def test_the_description_is_of_what_is_reserved(job):
+    store, _ = make_store(*job, budget=3 * SNAPSHOT + 1)
+    store.reserve(5)
+    assert store.describe(5).startswith(f"up to 3 snapshots of {SNAPSHOT}.0 B each")
+    assert store.nbytes == 3 * SNAPSHOT
 
 
 def guarded(snapshots=None, **config):
@@ -124,7 +219,7 @@ def test_a_small_budget_keeps_fewer_snapshots_and_still_rolls_back(snapshots):
 @pytest.mark.parametrize("by", ["budget", "allocator"])
 def test_with_no_memory_the_guard_still_skips_and_says_what_is_lost(by, monkeypatch):
     if by == "allocator":
-        monkeypatch.setattr(memory, "on_host", lambda _: torch.empty(2**60, dtype=torch.uint8))
+        monkeypatch.setattr(memory, "on_host", no_host_memory)
     model, optimizer = guarded(0 if by == "budget" else None)
     train(model, optimizer, range(30), nan_at=[20])
     assert actions(optimizer) == [(0, "warn"), (20, "skip")]
@@ -226,6 +321,7 @@ def test_a_second_exchange_swaps_back(job):
     old = state(*job)
     train(*job, range(3))
     store._state.buffers.save()
+    loss_on(job[0], 0)
     live = state(*job)
     for expected in (old, live, old):
         store.exchange(1)

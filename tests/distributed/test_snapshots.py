@@ -1,21 +1,26 @@
 """Snapshots on several ranks, without the rest of the guard."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
+from autoguard.measure.ranks import Ranks
 from tests.distributed import jobs
 from tests.distributed.jobs import Job, assert_same
-from tests.distributed.launch import on_ranks
+from tests.distributed.launch import gather, on_ranks
 
 
-def store_for(model, optimizer):
+def store_for(model, optimizer, budget=2**30, group=None):
     state = TrainingState()
     state.add(optimizer, model)
     state.scan()
-    store = Snapshots(state, "auto", 2**30, pytest.fail)
+    store = Snapshots(state, "auto", budget, pytest.fail, Ranks(group))
     store.take(1)
     store.finish()
     return store
@@ -41,3 +46,86 @@ def test_a_forward_pass_on_borrowed_weights_leaves_no_trace(layout):
     assert_same(output(job), output(old))
     store.exchange(1)
     assert_same(job.train(1).state(), twin.train(1).state())
+
+
+class Replica:
+    """Large enough to be divided. Every rank trains on the same batches."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Conv2d(31, 65, 3), nn.Conv2d(65, 33, 3))
+        self.model.to(memory_format=torch.channels_last)
+        self.model.register_buffer("own", torch.full((2048,), float(dist.get_rank())))
+        self.optimizer = torch.optim.AdamW(self.model.parameters())
+        self.train()
+
+    def train(self):
+        self.model(torch.randn(1, 31, 5, 5)).sum().backward()
+        self.optimizer.step()
+
+    def state(self):
+        return copy.deepcopy([self.model.state_dict(), self.optimizer.state_dict()["state"]])
+
+    @property
+    def nbytes(self):
+        return 3 * sum(param.nbytes for param in self.model.parameters())
+
+
+@on_ranks(3)
+def test_replicas_keep_one_copy_between_them_and_get_their_own_bits_back():
+    job = Replica()
+    if dist.get_rank() == 1:  # equal as numbers, but not as bits
+        job.model[1].weight.data[0, 0, 0, 0] = -0.0
+    else:
+        job.model[1].weight.data[0, 0, 0, 0] = 0.0
+    store, old = store_for(job.model, job.optimizer), job.state()
+    differing = job.model[1].weight.nbytes + job.model.own.nbytes
+    assert sum(gather(store.nbytes)) < 1.05 * job.nbytes + 3 * differing
+    job.train()
+    job.model[0].weight.data[0] += dist.get_rank()
+    job.model.own += 1
+    live = job.state()
+    with store.borrow(1):
+        assert_same(job.state(), [old[0], live[1]])
+    assert_same(job.state(), live)
+    for expected in (old, live):
+        store.exchange(1)
+        assert_same(job.state(), expected)
+    job.model.to(memory_format=torch.contiguous_format)
+    store.restore(1)
+    assert_same(job.state(), old)
+    assert job.model[1].weight[0, 0, 0, 0].signbit() == (dist.get_rank() == 1)
+
+
+@on_ranks(3)
+def test_state_that_only_one_rank_has_stays_with_it_in_a_group_of_some_ranks():
+    group = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        return
+    job = Replica()
+    if dist.get_rank() == 2:
+        del job.optimizer.state[job.model[0].weight]
+    store, old = store_for(job.model, job.optimizer, group=group), job.state()
+    job.train()
+    store.restore(1)
+    assert_same(job.state(), old)
+
+
+@on_ranks(2)
+def test_what_one_rank_lacks_raises_on_all_and_changes_nothing():
+    def no_room(_):
+        raise MemoryError
+
+    job = Replica()
+    lacking = store_for(job.model, job.optimizer, budget=2**30 * dist.get_rank())
+    whole = store_for(job.model, job.optimizer)
+    job.train()
+    live = job.state()
+    with pytest.raises(KeyError):
+        lacking.restore(1)
+    if dist.get_rank():
+        memory.on_host = no_room
+    with pytest.raises(MemoryError), whole.borrow(1):
+        pass
+    whole.reserve(3)
+    assert_same(job.state(), live)
