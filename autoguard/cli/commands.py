@@ -30,7 +30,7 @@ from autoguard.record.verdict import NOTHING_RECORDED, judge
 from autoguard.report import write_report
 
 if TYPE_CHECKING:
-    from autoguard.replay.history import History
+    from autoguard.replay.read import History
 
 # 1 is a log that cannot be read, and 2 a wrong option.
 CHECK_STATUSES = {"clean": 0, "rescued": 3, "stopped": 4, "unfinished": 5, "troubled": 6}

@@ -1,54 +1,111 @@
-"""Choose the columns to replay."""
+"""Chooses the columns to replay, by the user's options or else by their usual names.
 
+A rank says how well a name fits a field: 0 is best, and None is not at all.
+"""
+
+import re
 from collections.abc import Mapping
-from functools import cache
 from itertools import islice
 
 from autoguard.record.format import InputError
-from autoguard.replay import names, own_log
-from autoguard.replay.numbers import is_number
-from autoguard.replay.table import Column, Table, Wanted
-from autoguard.replay.wording import flag, listing, quote
+from autoguard.replay.table import Table, is_number, listing, quote
 
-Overrides = Mapping[str, str | None]
-"""The column that the user named for each field of a point."""
+Options = Mapping[str, str | None]  # the column that the user named for each field of a point
 
-_NO_COLUMN = "none"
-_TITLES = {"loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
-_SAMPLE_CELLS = 1000  # Enough to tell a column of text from one that starts with blanks.
-_SUMMARY_RATIO = 10  # A column this many times sparser than its rival holds totals.
+TITLES = {"step": "step", "loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+SAMPLE_CELLS = 1000  # enough to tell a column of text from one that starts with blanks
+SUMMARY_RATIO = 10  # a column this many times sparser than its rival holds totals
+PROGRESS = "n/total"  # stands for a counter that has no name, as in a progress bar
+
+# Counters of optimizer steps come before counters of logging calls, batches and epochs.
+_STEPS = """
+    globalstep globalsteps globalstepmaxsteps optimizerstep numupdates currentsteps currentstep
+    step steps iteration iterations iter iters iternum itr it update updates batch batchidx
+    ntotal epoch
+""".split()  # noqa: SIM905
+SPLITS = {"split", "mode", "phase", "stage", "kind", "type", "subset"}  # may hold "val" or "test"
+_EVALUATION = {"val", "valid", "validate", "validating", "validation", "dev", "test", "testing"}
+_EVALUATION |= {"eval", "evaluate", "evaluating", "evaluation"}
+_TRAINING = {"train", "training", "trainer"}
+# Words that do not change what a column holds.
+_NEUTRAL = _TRAINING | {"tr", "metrics", "step", "batch", "iter", "value"}
+_SUMMARY = {"epoch", "avg", "average", "mean", "ema", "smooth", "smoothed", "running"}
+_STATISTIC = {"min", "max", "std", "var", "best"}
+_UNITS = {"s", "ms", "sec", "time", "tokens", "samples"}  # "ms/step" is no step
+_NORM = r"(grad(ient)?s?|g)(l?2|20)?norm"
+# For each field: its plain name, the name of a total, any other name, and words that rule it out.
+_NAMES = {
+    "loss": (
+        r"loss(es)?",
+        r"(total|lm)loss|losstotal",
+        r"loss|^nll$",
+        {"scale", "scaler", "scaling", "weight", "coef", "grad", "time"},
+    ),
+    "grad_norm": (
+        _NORM,
+        rf"(total|global){_NORM}|{_NORM}(total|global|l2)|(total|global)norm|l2normgradglobal",
+        r"grad.*norm|norm.*grad|gnorm|^norm$",
+        {"clip", "threshold", "weight", "bias", "param"},
+    ),
+    "lr": (
+        r"lr|learningrate",
+        r"currentlr|lr\d+",
+        r"learningrate",
+        {"momentum", "decay", "warmup", "steps", "factor", "scale"},
+    ),
+}
 
 
-def wanted_by(overrides: Overrides) -> Wanted:
-    @cache
-    def wanted(name: str) -> bool:
-        return (
-            any(rank(name) is not None for rank in names.RANKS.values())
-            or any(_answers_to(name, asked) for asked in overrides.values() if asked)
-            or names.is_split(name)
-            or name in own_log.COLUMNS
-        )
-
-    return wanted
+def words(name: str) -> list[str]:
+    name = re.sub(r"#\d+$", "", name)  # the mark that tells equal names in a header apart
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def choose_values(table: Table, overrides: Overrides) -> dict[str, str]:
+def evaluation_words(text: str) -> frozenset[str]:
+    return frozenset(_EVALUATION.intersection(words(text)))
+
+
+def is_epoch(name: str) -> bool:
+    return rank("step", name) == _STEPS.index("epoch")
+
+
+def rank(field: str, name: str, asked: str | None = None) -> int | None:
+    """Prefer the name that was asked for, then the plain name, a total, a part and an average."""
+    found = words(name.rpartition(" - ")[2])
+    if asked and words(asked) in (words(name), found):
+        return -1
+    if field == "step":
+        core = "".join(word for word in found if word not in _TRAINING)
+        if core not in _STEPS and "/" in name and (_EVALUATION | _UNITS).isdisjoint(found):
+            core = "".join(words(name.rpartition("/")[2]))
+        return _STEPS.index(core) if core in _STEPS else None
+    plain, total, part, never = _NAMES[field]
+    if not (_EVALUATION | _STATISTIC | never).isdisjoint(found):
+        return None
+    core = "".join(word for word in found if word not in _NEUTRAL | _SUMMARY)
+    # "lr" counts only as a word, since many words contain the letters.
+    is_part = re.search(part, core) or field in found
+    fits = (re.fullmatch(plain, core), re.fullmatch(total, core), is_part)
+    offset = 0 if _SUMMARY.isdisjoint(found) else len(fits)
+    return next((offset + place for place, fit in enumerate(fits) if fit), None)
+
+
+def is_wanted(options: Options, name: str) -> bool:
+    return name.lower() in SPLITS or any(rank(f, name, options[f]) is not None for f in TITLES)
+
+
+def choose_values(table: Table, options: Options) -> dict[str, str]:
     """Return the columns of the loss, the norm and the rate, as far as the file has them."""
-    chosen = {
-        field: name
-        for field in _TITLES
-        if (name := named_column(table, field, overrides[field])) is not None
-    }
-    for field, title in _TITLES.items():
-        if overrides[field] is not None:
-            continue
-        best = _best_candidates(table, field, chosen)
+    fields = list(TITLES)[1:]
+    chosen = {field: name for field in fields if (name := named_column(table, field, options))}
+    for field in fields:
+        best = [] if options[field] is not None else _best_candidates(table, field, chosen)
         # The rate only informs the messages, so its parameter groups are not worth a question.
         if len(best) > 1 and field == "lr":
             table.notes.append(f"Took the first of the learning rates {listing(best)}; see --lr.")
         elif len(best) > 1:
             raise InputError(
-                f"several columns could be the {title}: {listing(best)}; "
+                f"several columns could be the {TITLES[field]}: {listing(best)}; "
                 f"choose one with {flag(field)}"
             )
         if best:
@@ -58,22 +115,17 @@ def choose_values(table: Table, overrides: Overrides) -> dict[str, str]:
             f"found no values of a training loss or a gradient norm; name a column with --loss or "
             f"--grad-norm (the file has {listing(table.names) or 'none'})"
         )
-    return {field: chosen[field] for field in _TITLES if field in chosen}
+    return {field: chosen[field] for field in fields if field in chosen}
 
 
-def step_candidates(table: Table, chosen: Mapping[str, str]) -> list[str]:
-    """Return the columns that may count steps, best first."""
-    ranks = _ranks(table, "step", chosen)
-    return sorted(ranks, key=ranks.__getitem__)
-
-
-def named_column(table: Table, field: str, asked: str | None) -> str | None:
-    """Return the column that a flag names, if it names one."""
+def named_column(table: Table, field: str, options: Options) -> str | None:
+    """Return the column that an option names, if it names one."""
+    asked = options[field]
     if asked is None or asked in table.columns:
         return asked
-    if asked.lower() == _NO_COLUMN:
+    if asked.lower() == "none":
         return None
-    matches = [name for name in table.columns if _answers_to(name, asked)]
+    matches = [name for name in table.columns if rank(field, name, asked) == -1]
     if len(matches) != 1:
         problem = "fits several columns:" if matches else "is not a column; the file has"
         raise InputError(
@@ -82,42 +134,41 @@ def named_column(table: Table, field: str, asked: str | None) -> str | None:
     return matches[0]
 
 
-def _answers_to(name: str, asked: str) -> bool:
-    return names.words(asked) in (names.words(name), names.words(names.split_run(name)[1]))
-
-
-def _ranks(table: Table, field: str, chosen: Mapping[str, str]) -> dict[str, int]:
+def candidates(table: Table, field: str, chosen: Mapping[str, str]) -> dict[str, int]:
+    """Return the ranks of the columns that may hold a field, best first."""
     # An export of several runs has columns for each: stay with the run already chosen.
-    runs = {names.split_run(name)[0] for name in chosen.values()} - {""}
-    return {
-        name: rank
+    runs = set(map(_run_of, chosen.values())) - {""}
+    ranks = {
+        name: place
         for name, column in table.columns.items()
-        if (rank := names.RANKS[field](name)) is not None
+        if (place := rank(field, name)) is not None
         and name not in chosen.values()
-        and (not runs or names.split_run(name)[0] in {"", *runs})
-        and (field == "step" or _holds_numbers(column))
+        and (not runs or _run_of(name) in {"", *runs})
+        and (field == "step" or any(map(is_number, islice(column.values(), SAMPLE_CELLS))))
     }
+    return dict(sorted(ranks.items(), key=lambda item: item[1]))
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def _run_of(name: str) -> str:
+    """A W&B export names its columns "run - metric"."""
+    return name.rpartition(" - ")[0]
 
 
 def _best_candidates(table: Table, field: str, chosen: Mapping[str, str]) -> list[str]:
-    ranks = _ranks(table, field, chosen)
-    size = {name: len(table.columns[name]) for name in ranks}
-    # Hugging Face ends a log with one `train_loss`, the mean of the whole run.
-    series = [name for name in ranks if size[name] > 1] or list(ranks)
-    if not series:
-        return []
-    best_rank = min(ranks[name] for name in series)
-    rivals = [name for name in series if ranks[name] == best_rank]
-    if len({names.split_run(name)[0] for name in rivals}) > 1:
-        return rivals  # A short run is no summary of a long one: it may be the one that died.
-    longest = max(size[name] for name in rivals)
+    ranks, columns = candidates(table, field, chosen), table.columns
+    # transformers ends a log with one `train_loss`, the mean of the whole run.
+    series = [name for name in ranks if len(columns[name]) > 1] or list(ranks)
+    rivals = [name for name in series if ranks[name] == ranks[series[0]]]
+    if len(set(map(_run_of, rivals))) != 1:
+        return rivals  # a short run is no summary of a long one: it may be the one that died
+    longest = max(len(columns[name]) for name in rivals)
     best: list[str] = []
     for name in rivals:
-        is_copy = any(table.columns[name] == table.columns[other] for other in best)
-        if size[name] * _SUMMARY_RATIO > longest and not is_copy:
+        is_copy = any(columns[name] == columns[other] for other in best)
+        if len(columns[name]) * SUMMARY_RATIO > longest and not is_copy:
             best.append(name)
     return best
-
-
-def _holds_numbers(column: Column) -> bool:
-    return any(map(is_number, islice(column.values(), _SAMPLE_CELLS)))

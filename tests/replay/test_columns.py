@@ -19,6 +19,7 @@ def table(header):
         ("loss", "actor/pg_loss", "loss_scale"),
         ("loss", "TrainingLoss", "ValidationLoss"),
         ("loss", "test run - loss", "test run - loss__MIN,test run - loss__MAX"),
+        ("loss", "lr=0.001 - loss", "lr=0.001 - loss__MIN"),
         ("grad_norm", "grad_2_norm_step", "loss,grad_2_norm_epoch,param_norm"),
         ("grad_norm", "grad_2.0_norm_total", "loss,grad_2.0_norm/fc,grad_2.0_norm/fc.bias"),
         ("grad_norm", "gnorm", "loss,max_grad_norm"),

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from autoguard.record.format import InputError
-from autoguard.replay.numbers import parse
+from autoguard.replay.table import parse
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,196 @@
+"""Reads what a training script prints: names followed by numbers, with any text between.
+
+One rule serves every trainer. The training line is the commonest kind of line that holds a loss
+and does not speak of evaluation. What it lacks, such as the step, comes from the lines beside it.
+"""
+
+import math
+import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from statistics import median_low
+from typing import NamedTuple
+
+from autoguard.record.text import count
+from autoguard.replay.columns import PROGRESS, TITLES, Options, evaluation_words, is_epoch, rank
+from autoguard.replay.table import Table
+
+REPEATS = 3  # lines; what is printed less often is a setting or a summary
+OWN_STEPS = 0.8  # of the training lines; a counter on other lines must tell this many apart
+SAME_TOTAL = 0.2  # relative; a bar whose length differs more belongs to another loop
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Dates read like n/total, and times and log levels like parts of a pair.
+_DATE = r"(?:\d{4}[-/])?\d\d[-/]\d\d(?:[-/]\d{2,4})?"
+_STAMP = re.compile(rf"\b(?:(?:{_DATE}[ T_]\d\d:\d\d|\d+):\d\d(?::\d\d)?|INFO|DEBUG)\b")
+_GLUED = re.compile(r"\b(epoch|step|iter)-?(?=\d)", re.IGNORECASE)
+# In "loss at step 10: 2.5", the counter stands between the name and its value.
+_CLAUSE = re.compile(r" (?:\([a-z ]+\) )?(?:at|after|in|for) (\w+ )?(\d+)( \w+)?( ?[:=].*| is .*)")
+_WORD = r"[^\W\d][\w./@-]{0,60}(?:\([\w/ ]{1,12}\))?"
+_LINK = (
+    r"""['"]?(?:\s*[:=|\u2192\u2502\uff1a]\s*|\s+(?:is |-> |- )?|(?=[\[(]))"""
+    r"""(?:[a-z][\w.]{4,9}\(|[\['"(#] *){0,3}"""  # such as tensor(
+)
+_NUMBER = (
+    r"[-+]?(?:(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?![^\We])(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
+    r"(?![\d%]|\.\d|[km]\b)|(?:nan|inf|infinity)\b)"
+)
+_PAIR = re.compile(
+    rf"(?<![\w./@-])(?:({_WORD}(?: {_WORD}){{0,2}}?){_LINK}({_NUMBER})(?: */ *(\d{{1,15}})\b)?"
+    r"|(\d+)(?: ?/ *(?:(\d{1,15})|\?|Unknown)(?![\w/])|it\b))",
+    re.IGNORECASE,
+)
+_COUNTERS = ("step", "epoch")
+_BAR = re.compile(r"%\||it/s|s/it")
+
+
+class _Line(NamedTuple):
+    place: int
+    cells: dict[str, str]
+    marks: frozenset[str]  # words of evaluation that come before the loss
+    counters: tuple[str, ...]  # names of steps and epochs
+    total: int  # of its n/total; 0 if there is none
+    is_bar: bool
+
+
+def read(text: str, table: Table, options: Options) -> bool:
+    """Fill the table. Return False if no kind of line repeats a loss or a gradient norm."""
+    reader = _Reader(options)
+    lines = list(reader.lines(text))
+    for field in ("loss", "grad_norm"):
+        kinds = [(ln.marks, ln.counters, reader.best(field, tuple(ln.cells))) for ln in lines]
+        if tally := Counter(kind for kind in kinds if kind[2]):
+            break
+    else:
+        return False
+    asked = [kind for kind in tally if rank(field, kind[2], options[field]) == -1]
+    # A word of evaluation that is on every line is the name of a host, a file or a run.
+    marks, counters, name = max(
+        asked or tally, key=lambda kind: (tally[kind] >= REPEATS, -len(kind[0]), tally[kind])
+    )
+    alike = [ln for ln in lines if (ln.marks, ln.counters) == (marks, counters)]
+    rows = _without_redraws([ln for ln in alike if name in ln.cells], reader)
+    if len(rows) < min(REPEATS, text.strip().count("\n") + 1):
+        return False
+    valueless = [ln for ln, kind in zip(lines, kinds, strict=True) if not kind[2]]
+    norms = [ln for ln in valueless if reader.best("grad_norm", tuple(ln.cells))]
+    norms = [ln for ln in norms if counters and (ln.marks, ln.counters) == (marks, counters)]
+    known = {reader.field(name) for name in {name for ln in rows + norms for name in ln.cells}}
+    beside = defaultdict(list)
+    for line in (ln for ln in valueless if ln.marks <= marks):
+        for other, cell in line.cells.items():
+            if reader.field(other) not in known:
+                beside[other].append((line.place, cell))
+    for other, found in beside.items():
+        _borrow(rows, other, reader.field(other), found)
+
+    # Many scripts end with words of their own, such as "Loss is nan, stopping".
+    for line, kind in zip(lines, kinds, strict=True):
+        is_last_word = kind[2] and line.place > rows[-1].place and line.marks <= marks
+        if is_last_word and line.cells[kind[2]].lower().lstrip("+-") in ("nan", "inf"):
+            steps = {n: c for n, c in rows[-1].cells.items() if reader.field(n) == "step"}
+            cells = {n: str(int(c) + 1) for n, c in steps.items() if c.isdigit() and len(c) < 16}
+            rows.append(line._replace(cells={**cells, name: line.cells[kind[2]]}))
+            break
+    for row in sorted(rows + norms, key=lambda row: row.place):
+        table.add_row(row.place, row.cells.items())
+    if left := sum(n for kind, n in tally.items() if kind[:2] != (marks, counters)):
+        table.notes.append(
+            f"Read the lines like line {rows[0].place}, and left out {count(left, 'other line')} "
+            f"with a {TITLES[field]}, taken for evaluations or summaries."
+        )
+    return True
+
+
+class _Reader:
+    """Splits lines into pairs. A log repeats its names, so what they mean is worked out once."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.field, self.best = cache(self._field), cache(self._best)
+
+    def lines(self, text: str) -> Iterator[_Line]:
+        totals: Counter[int] = Counter()
+        marks_in = cache(evaluation_words)
+        text = _GLUED.sub(r"\1 ", _STAMP.sub(";", _COLOUR.sub("", text)))
+        for place, line in enumerate(_CLAUSE.sub(r"\4;\3 \1\2", text).split("\n"), 1):
+            cells: dict[str, str] = {}
+            fractions: dict[int, str] = {}
+            prose, end, has_value = "", 0, False
+            for match in _PAIR.finditer(line):
+                name, value, total, done, done_of = match.groups("")
+                if not has_value:  # "Test: 3" marks the line, but "val_acc=0.9" only itself
+                    prose += f" {line[end : match.start()]} {name if value.isdigit() else ''}"
+                end = match.end()
+                if (
+                    not self.field(name)
+                    and self.field(last := name.rpartition(" ")[2]) in _COUNTERS
+                ):
+                    name = name if " per " in f" {name}" else last  # "Running step 10"
+                if field := self.field(name):
+                    cells.setdefault(name, value)
+                    has_value = has_value or field in ("loss", "grad_norm")
+                elif done or (total and value.isdigit()):
+                    fractions[int(total or done_of or 0)] = done or value
+            totals.update(fractions.keys())
+            # A counter's total stays the same, unlike that of a score such as 13/128.
+            length = max(fractions, key=lambda total: (totals[total], total), default=0)
+            if fractions:
+                cells[PROGRESS] = fractions[length]
+            if cells:
+                counters = tuple(name for name in cells if self.field(name) in _COUNTERS)
+                marks = marks_in(re.sub(r"[\d\W]+", " ", prose))
+                yield _Line(place, cells, marks, counters, length, bool(_BAR.search(line)))
+
+    def _field(self, name: str) -> str:
+        fits = {f: rank(f, name, self._options[f]) for f in TITLES}
+        fields = sorted((f for f in fits if fits[f] is not None), key=lambda f: fits[f] != -1)
+        return "epoch" if is_epoch(name) and fits["step"] != -1 else "".join(fields[:1])
+
+    def _best(self, field: str, names: tuple[str, ...]) -> str:
+        fitting = (name for name in names if self.field(name) == field)
+        return min(fitting, key=lambda n: rank(field, n, self._options[field]) or 0, default="")
+
+
+def _without_redraws(lines: list[_Line], reader: _Reader) -> list[_Line]:
+    """Keep the last drawing of each step of a progress bar, and only the training loop's bar."""
+    usual = Counter(line.total for line in lines).most_common(1)[0][0]
+    has_own_step = reader.best("step", lines[0].counters) != PROGRESS
+    rows: list[_Line] = []
+    for line in lines:
+        is_other_loop = line.total and not math.isclose(line.total, usual, rel_tol=SAME_TOTAL)
+        # At 0, a bar still shows the loss of the epoch before.
+        is_stale = line.is_bar and line.cells.get(PROGRESS) == "0"
+        if not has_own_step and (is_other_loop or is_stale):
+            continue
+        is_redrawn = rows and all(
+            line.cells[name] == rows[-1].cells[name] for name in line.counters
+        )
+        if line.is_bar and line.counters and is_redrawn:
+            rows.pop()
+        rows.append(line)
+    return rows
+
+
+def _borrow(rows: list[_Line], name: str, field: str, found: list[tuple[int, str]]) -> None:
+    """Give each training line the value that was printed just before it, or else just after."""
+    places = [place for place, _ in found]
+    edges = [row.place for row in rows]
+    gaps = [after - before for before, after in pairwise(edges)]
+    reach = median_low(gaps) if gaps and field != "epoch" else math.inf
+    leads = any(0 < edges[0] - place <= reach for place in places)
+    comes_first = leads or not any(0 < place - edges[-1] <= reach for place in places)
+    cells = {}
+    for index, (before, own, after) in enumerate(
+        zip([0, *edges], edges, [*edges[1:], math.inf], strict=False)
+    ):
+        nearest = bisect_left(places, own) - comes_first
+        if 0 <= nearest < len(places) and (field == "epoch" or before < places[nearest] < after):
+            cells[index] = found[nearest][1]
+    if field == "step" and len(set(cells.values())) < OWN_STEPS * len(rows):
+        return
+    for index, cell in cells.items() if len(cells) >= min(REPEATS, len(rows)) else ():
+        rows[index].cells[name] = cell
