@@ -1,6 +1,6 @@
 """What a stop tells the user. No torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autoguard.diagnose import guide
@@ -14,6 +14,9 @@ class Fault:
     module: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
+    def adding(self, **details: Any) -> "Fault":
+        return replace(self, details={**self.details, **details})
+
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
@@ -22,7 +25,9 @@ class Diagnosis:
     Attributes:
         cause: For programs: `initial_state`, `stored_state`, `optimizer_update`,
             `ids_out_of_range`, `bad_input`, `forward`, `fp16_overflow`, `loss_function`,
-            `backward`, `no_targets`, `outlying_batches`, `learning_rate` or `unknown`.
+            `backward`, `non_finite_buffer`, `uncleared_gradients`, `unbounded_loss`,
+            `no_targets`, `outlying_batches`, `learning_rate` or `unknown`. `lost_updates` is
+            only ever a warning's reason.
             Later releases may add more.
         seen: What was measured.
         suspected: The likely cause. Unlike `seen`, it is an inference.

@@ -1,6 +1,7 @@
 """Puts a fault into words: what was seen, what is suspected, and what to do. No torch."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -29,9 +30,89 @@ class Words(NamedTuple):
     advice: str
 
 
+# What is suspected and what to do, by the way in which an operation went wrong.
+PROBLEMS = {
+    "nothing": (
+        "A mean over nothing: the selection is empty in this batch, or every label is ignored.",
+        "Leave the term out when it is empty, or divide its sum by max(count, 1).",
+    ),
+    "one_sample": (
+        "The spread of one sample is 0/0. The last batch of an epoch may hold only one.",
+        "Pass correction=0, leave out groups of one, or give the loader drop_last=True.",
+    ),
+    "ctc": (
+        "CTC has no alignment when an input is shorter than its target plus the target's repeats.",
+        "Give input_lengths as they are after subsampling, and drop samples that are too short, "
+        "or pass zero_infinity=True.",
+    ),
+    "mask": (
+        "The -inf of a mask became NaN or infinity: a row is wholly masked, a masked entry is a "
+        "target, or it is multiplied by zero.",
+        "Keep one entry of each row unmasked, or mask with torch.finfo(dtype).min.",
+    ),
+    "attention": (
+        "A query has every key masked, as with left padding under a causal mask or a sequence "
+        "that is all padding. Or the scores overflow.",
+        "Let each position attend at least to itself, and drop empty sequences.",
+    ),
+    "log": (
+        "A log of zero, or of a negative number. A clamp to 1 - 1e-8 does not prevent it: that "
+        "rounds to 1, even in fp32.",
+        f"{FROM_LOGITS} Otherwise clamp the argument to a small positive minimum.",
+    ),
+    "division": (
+        "A division by zero: an empty mask, a constant feature, or a sum that underflowed.",
+        "Clamp the divisor, or add an epsilon that the dtype can hold (1e-8 is zero in fp16).",
+    ),
+    "root": ("The root of a negative number.", "Clamp its argument to a small positive minimum."),
+    "power": (
+        "A negative number to a fractional power, or zero to a negative one.",
+        "Clamp the base to a small positive minimum, or take its abs() first.",
+    ),
+    "arc": (
+        "Its argument left the range from -1 to 1. Rounding can take a cosine past 1.",
+        "Clamp the argument to (-1 + 1e-6, 1 - 1e-6), in fp32.",
+    ),
+    "divergence": (
+        "The targets are not probabilities, or a predicted probability is zero.",
+        "Pass log_softmax() as the input, and probabilities (or log_target=True) as the target.",
+    ),
+    "determinant": (
+        "The matrix is singular, or its determinant is negative.",
+        "Add a small multiple of the identity, or use torch.linalg.slogdet.",
+    ),
+}
+OPERATIONS = {
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "xlogy", "logit"), "log"),
+    **dict.fromkeys(("div", "divide", "true_divide", "reciprocal", "rsqrt"), "division"),
+    **dict.fromkeys(("normalize", "cosine_similarity", "corrcoef"), "division"),
+    **dict.fromkeys(("acos", "arccos", "asin", "arcsin", "atanh", "arctanh", "erfinv"), "arc"),
+    **dict.fromkeys(("pow", "float_power"), "power"),
+    "sqrt": "root",
+    "ctc_loss": "ctc",
+    "kl_div": "divergence",
+    "logdet": "determinant",
+}
+SPREADS = ("std", "var", "std_mean", "var_mean", "cov", "corrcoef")
+# Where the derivative of an operation is not finite.
+EDGES = {
+    **dict.fromkeys(("sqrt", "rsqrt", "pow", "log", "div", "reciprocal"), "at or near zero"),
+    **dict.fromkeys(("acos", "asin", "atanh"), "at -1 and 1"),
+    **dict.fromkeys(("std", "std_mean"), "where all the values are equal"),
+    **dict.fromkeys(("atan2", "angle"), "at the origin"),
+    **dict.fromkeys(("linalg_svd", "linalg_eigh"), "where two values of the spectrum are equal"),
+}
+HELD = {
+    "NaN": "held NaN",
+    "infinity": "held an infinity",
+    "singular": "was singular or not positive definite",
+    "edge": "was exactly {edge:g}, which its range leaves out",
+}
+
+
 def explain(fault: Fault, situation: str, tried: list[str]) -> Diagnosis:
     """`situation` is the policy's account of why it gave up."""
-    words = WORDS[fault.cause](fault.module, fault.details)
+    words = _words(fault)
     opening = f"{situation[0].upper()}{situation[1:]}."
     rank = f"This was on rank {fault.details['rank']}." if "rank" in fault.details else ""
     return Diagnosis(
@@ -46,12 +127,50 @@ def explain(fault: Fault, situation: str, tried: list[str]) -> Diagnosis:
     )
 
 
+def warning(fault: Fault) -> str:
+    """The same as one line, for a fault that the run outlives."""
+    return " ".join(filter(None, map(str.strip, _words(fault)))) + f" ({section(fault.cause)})"
+
+
+def names_a_bug(fault: Fault) -> bool:
+    """Whether an operation was seen to fail as it is known to, and not by mere overflow."""
+    d = fault.details
+    if fault.cause == "backward":
+        return d.get("operation") in EDGES
+    return "operation" in d and (_is_exp(d) or _problem(d) is not None)
+
+
 def section(cause: str) -> str:
     """How a warning points to the guide."""
     return f"see {guide.command(cause)}"
 
 
+def _rows(d: Details) -> str:
+    more = d["row_count"] - len(d["rows"])
+    rows = ", ".join(map(str, d["rows"])) + (f" and {more} more" if more else "")
+    return f"{'row' if d['row_count'] == 1 else 'rows'} {rows}"
+
+
+def _words(fault: Fault) -> Words:
+    d = fault.details
+    words = WORDS[fault.cause](fault.module, d)
+    if "error" not in d:
+        return words
+    raised = (
+        f"{d['error']} was raised at {d['line']} ({d['message']!r}), where {d['value']} "
+        f"{HELD[d['held']].format_map(d)}."
+    )
+    return words._replace(seen=f"{raised} {words.seen}")
+
+
 def _initial_state(name: str | None, d: Details) -> Words:
+    if "largest" in d:
+        return Words(
+            f"At start-up, the parameter {name!r} held a value of size {d['largest']:.3g}.",
+            "It was never initialised (torch.empty leaves whatever was in memory), or the "
+            "checkpoint lacks it.",
+            f"Initialise {name!r}, and check the keys that loading reports missing. {NO_RATE}",
+        )
     return Words(
         f"At start-up, the {d['kind']} {name!r} {d.get('problem', 'held non-finite values')}.",
         "The initialisation, or the checkpoint that was loaded, is bad.",
@@ -96,9 +215,11 @@ def _ids_out_of_range(name: str | None, d: Details) -> Words:
 
 
 def _bad_input(name: str | None, d: Details) -> Words:
-    where = f" given to module {name!r}" if name else ""
+    what = f"The input {d['input']}" if "input" in d else "The input"
+    what += f" given to module {name!r}" if name and "input" not in d else ""
+    rows = f", in {_rows(d)}" if "rows" in d else ""
     return Words(
-        f"The input{where} already held non-finite values. {_dropped(d)}",
+        f"{what} already held non-finite values{rows}. {_dropped(d)}",
         "The data, or its preprocessing, holds NaN or infinity.",
         "Inspect those batches, and clean or filter them. To go on dropping that many, raise "
         f"max_skip_share. {NO_RATE}",
@@ -114,15 +235,43 @@ def _outlying_batches(_: str | None, d: Details) -> Words:
 
 
 def _forward(name: str | None, d: Details) -> Words:
+    if "type" not in d:
+        return _raised(name, d)
     seen = _born_in_forward(name, d)
     if _is_exp(d):
         return Words(seen, _exp_overflow(d), SHIFT)
-    suspected, advice = _by_operation(d) or (
+    suspected, advice = PROBLEMS.get(_problem(d) or "") or (
         "A division by zero, a log or root out of range, an overflow, a row that is wholly "
         "masked, or an unchecked lookup.",
         "Run the offending batch through that code and check each operation.",
     )
+    if d.get("finite_loss"):
+        suspected += " The loss leaves those positions out, but 0 times NaN spoils the gradients."
     return Words(seen, suspected, f"{advice} {NO_RATE}")
+
+
+def _raised(name: str | None, d: Details) -> Words:
+    """Only the failed check is known, and not where its value came from."""
+    seen = f"That was in module {name!r}." if name else ""
+    if d.get("held") == "edge":
+        return Words(
+            seen,
+            "An unbounded output went through exp(), softplus() or sigmoid(), and was rounded to "
+            "the end of its range.",
+            "Clamp that output (a log-variance to -20 to 20, say), or add a small floor.",
+        )
+    if d.get("held") == "singular":
+        return Words(
+            seen,
+            "Rows are repeated or nearly so, a noise term has shrunk, or rounding has left the "
+            "matrix indefinite.",
+            "Add a small multiple of the identity, bound the noise from below, or use float64.",
+        )
+    return Words(
+        seen,
+        "The value was already bad when it reached that check.",
+        "Run the offending batch through the code before that line, and check each operation.",
+    )
 
 
 def _fp16_overflow(name: str | None, d: Details) -> Words:
@@ -135,6 +284,8 @@ def _fp16_overflow(name: str | None, d: Details) -> Words:
 
 def _loss_function(name: str | None, d: Details) -> Words:
     seen = "The model's inputs, weights and outputs were finite, but the loss was not."
+    if "error" in d:
+        seen = "The model's inputs and weights were finite."
     if "operation" in d:
         seen += f" The first non-finite value came from {_operation(d)}"
     elif "largest_output" in d:
@@ -142,13 +293,22 @@ def _loss_function(name: str | None, d: Details) -> Words:
         seen += f" The {source} ({d['dtype']}) reached {d['largest_output']:.4g} in size."
     if d.get("masked"):
         seen += " A mask had put -inf among the values."
+    if d.get("finite_gradients"):
+        seen += " The gradients were finite."
     if d.get("scale_fell"):
-        seen += " The loss scale was collapsing as a result, and has been restored."
-    suspected, advice = _by_operation(d) or (
-        "Look for a log of zero, a division by zero, or non-finite targets. A clamp to 1 - 1e-8 "
-        "does not prevent log(0): it rounds to 1, even in fp32.",
-        f"{FROM_LOGITS} Check the targets too.",
-    )
+        seen += " The loss scale was collapsing, and has been restored."
+    if "operation" in d:
+        otherwise = (
+            f"{d['operation']}() overflows {d['dtype']}, or is given a value outside its range.",
+            "Compute the loss in fp32, and check the scale of the outputs and of the targets.",
+        )
+    else:
+        otherwise = (
+            "Look for a log of zero, a division by zero, a mean over nothing, the spread of one "
+            "sample, or non-finite targets.",
+            f"Check each term of the loss on the offending batch. {FROM_LOGITS}",
+        )
+    suspected, advice = PROBLEMS.get(_problem(d) or "", otherwise)
     if _is_exp({"largest_input": d.get("largest_output"), **d}):
         # Unless exp() was seen, it is only one more suspect: large logits saturate a sigmoid too.
         rest = ("", "") if "operation" in d else (f"{suspected} Also, ", f"{advice} ")
@@ -158,20 +318,84 @@ def _loss_function(name: str | None, d: Details) -> Words:
 
 
 def _backward(_: str | None, d: Details) -> Words:
-    start = "The loss was finite, so the bad value was born in backward."
-    if not d["loss_known"]:
-        start = (
-            "The model's outputs were finite, so the bad value was born in backward or in the "
-            "loss; step(loss=loss) would tell which."
-        )
     which = ", ".join(map(repr, d["parameters"]))
     more = d["count"] - len(d["parameters"])
+    seen = ["The loss was finite." if d["loss_known"] else "No loss was given."]
+    seen += ["The modules' outputs were finite." if d["watched"] else "The modules went unwatched."]
+    seen += [f"Non-finite gradients: {which}{f' and {more} more' if more else ''}."]
+    if "masked_after" in d:
+        seen += [f"Outside the modules, {d['masked_after']}() returned a non-finite value."]
+    if "operation" in d:
+        seen += [f"The first bad gradient came from the derivative of {d['operation']}()."]
+    suspected = (
+        "The bad value is born in backward. An operation after those parameters has no finite "
+        "derivative: sqrt, pow, norm or acos at the edge of its range, or a NaN (a missing "
+        "target, say) that is masked only after use."
+    )
+    advice = "Add an epsilon inside such operations, and mask NaN before the loss."
+    if "masked_after" in d and d["loss_known"]:
+        suspected = (
+            "A NaN (a missing target, or the unused branch of torch.where) is masked only after "
+            "use. The gradient is spoilt in backward, where 0 times NaN is NaN."
+        )
+        advice = "Select or replace the bad entries before the operation, not after it."
+    elif edge := EDGES.get(d.get("operation", "")):
+        suspected = f"In backward, {d['operation']}() has no finite derivative {edge}."
+        advice = "Keep its argument away from there, with a clamp or an epsilon inside the call."
+    elif "operation" not in d:
+        advice += " torch.autograd.detect_anomaly() names the operation."
+    if not d["watched"]:
+        suspected += " Or a module makes NaN in a position that the loss ignores."
+    if not d["loss_known"]:
+        suspected += " Or the loss itself is not finite: step(loss=loss) would tell."
+    return Words(" ".join(seen), suspected, f"{advice} {NO_RATE}")
+
+
+def _non_finite_buffer(name: str | None, d: Details) -> Words:
+    again = f" That has happened {d['count']} times." if d["count"] > 1 else ""
     return Words(
-        f"{start} Non-finite gradients: {which}{f' and {more} more' if more else ''}.",
-        "An operation after those parameters has no finite derivative: sqrt, pow, norm or acos at "
-        "the edge of its range, or a NaN (a missing target, say) that is masked only after use.",
-        "Add an epsilon inside such operations, and mask NaN before the loss. "
-        f"torch.autograd.detect_anomaly() names the operation. {NO_RATE}",
+        f"The buffer {name!r} became non-finite, in a step whose gradients were finite.{again}",
+        "A running statistic was fed the spread of one sample, a mean over nothing or an "
+        "overflow. Training does not show it, but evaluation would be NaN.",
+        "Update it only from finite values, or give the loader drop_last=True.",
+    )
+
+
+def _uncleared_gradients(name: str | None, _: Details) -> Words:
+    return Words(
+        f"Gradients are not cleared: step after step, backward added to the gradient of {name!r} "
+        "that the last update had already used.",
+        "zero_grad() is missing, or is not called for every step, so gradients pile up.",
+        f"Call optimizer.zero_grad() after each optimizer.step(). {NO_RATE}",
+    )
+
+
+def _unbounded_loss(_: str | None, d: Details) -> Words:
+    if "operation" not in d:
+        return Words(
+            f"The loss fell from {d['from']:.3g} to {d['to']:.3g}, and was not levelling off.",
+            "The loss falls without bound: a term has the wrong sign or no floor, or the targets "
+            "are outside its range.",
+            f"Check the sign of each term, and the range of the targets. {NO_RATE}",
+        )
+    advice = "Pass it log_softmax() of the logits, or use cross_entropy."
+    if d["argument"] == "targets":
+        advice = "Bring the targets into 0 to 1: divide a mask of 0 and 255 by 255."
+    return Words(
+        f"{d['operation']}() returned a negative loss. Its {d['argument']} ran from "
+        f"{d['low']:.4g} to {d['high']:.4g}.",
+        f"With such {d['argument']} the loss has no floor, and falls without bound.",
+        f"{advice} {NO_RATE}",
+    )
+
+
+def _lost_updates(_: str | None, d: Details) -> Words:
+    return Words(
+        f"{d['share']:.0%} of the sampled {d['dtype']} weights that had a gradient were "
+        f"unchanged after {d['steps']} updates, at a learning rate of {d['lr']:.3g}.",
+        f"Their updates are lost: they are too small for {d['dtype']}, and round to nothing.",
+        "Keep the weights in fp32 and use autocast, or use an optimizer with stochastic rounding "
+        "or Kahan summation.",
     )
 
 
@@ -218,50 +442,49 @@ def _born_in_forward(name: str | None, d: Details) -> str:
     text = f"The first non-finite value appeared in {where}"
     text += f", after {d['after']!r}" if d["after"] else ""
     if "operation" in d:
-        return f"{text}. It came from {_operation(d)}"
-    if d["largest_input"] is None:
-        return f"{text}, in {d['dtype']}."
-    return f"{text}, in {d['dtype']}. Its input reached {d['largest_input']:.5g} in size."
+        text += f". It came from {_operation(d)}"
+    elif d["largest_input"] is None:
+        text += f", in {d['dtype']}."
+    else:
+        text += f", in {d['dtype']}. Its input reached {d['largest_input']:.5g} in size."
+    return f"{text} The loss was finite all the same." if d.get("finite_loss") else text
 
 
 def _operation(d: Details) -> str:
-    text = f"{d['operation']}() in {d['dtype']}"
-    if d["operation"].startswith(("log", "sqrt", "rsqrt")) and not d["masked"]:
-        return f"{text}, whose input fell to {d['smallest_input']:.5g}."
-    if d["largest_input"] is None:
+    text, problem = f"{d['operation']}() in {d['dtype']}", _problem(d)
+    if problem == "nothing":
+        return f"{text}, which had no values to average."
+    if problem == "one_sample":
+        return f"{text}, taken over one value."
+    if d["largest_input"] is None or problem in ("ctc", "division"):
         return f"{text}."
-    return f"{text}, whose input reached {d['largest_input']:.5g}."
+    if problem in ("log", "root", "power"):
+        return f"{text}, whose input fell to {d['smallest_input']:.5g}."
+    return f"{text}, whose input reached {d['largest_input']:.{9 if problem == 'arc' else 5}g}."
 
 
-def _by_operation(d: Details) -> tuple[str, str] | None:
-    """What is suspected and what to do, for the operations that most often go wrong."""
+def _problem(d: Details) -> str | None:
+    """The key in `PROBLEMS` that fits what was measured."""
     operation = d.get("operation", "")
-    if d.get("masked"):
-        return (
-            "The -inf of a mask became NaN or infinity: a row is wholly masked, a masked entry is "
-            "a target, or it is multiplied by zero.",
-            "Keep one entry of each row unmasked, or mask with torch.finfo(dtype).min.",
-        )
-    if operation.startswith("log"):
-        return (
-            "A log of zero, or of a negative number. A clamp to 1 - 1e-8 does not prevent it: "
-            "that rounds to 1, even in fp32.",
-            FROM_LOGITS,
-        )
-    if operation in ("div", "reciprocal", "rsqrt"):
-        return (
-            "A division by zero: an empty mask, a constant feature, or a sum that underflowed.",
-            "Clamp the divisor, or add an epsilon that the dtype can hold (1e-8 is zero in fp16).",
-        )
-    if operation == "sqrt":
-        return "The root of a negative number.", "Clamp its argument to a small positive minimum."
-    return None
+    problem = OPERATIONS.get(operation)
+    if operation in SPREADS and d["terms"] == 1:
+        return "one_sample"
+    # An elementwise operation whose first input is broadcast has no terms either.
+    if d.get("terms") == 0 and re.search("mean|median|loss|entropy|kl_div|std|var", operation):
+        return "nothing"
+    if d.get("masked") and problem != "ctc":
+        return "mask"
+    if problem == "power" and not (d["made_nan"] or d["smallest_input"] == 0):
+        return None  # an overflow
+    if not operation and "attention" in (d.get("type") or "").lower() and d["built_in"]:
+        return "attention"
+    return problem
 
 
 def _is_exp(d: Details) -> bool:
     """Seen to be, or else likely: hand-written code was given values that exp() cannot take."""
     if "operation" in d:
-        return d["operation"] == "exp"
+        return d["operation"] == "exp" and d["dtype"] in EXP_LIMIT
     limit = EXP_LIMIT.get(d.get("dtype", ""), math.inf)
     return not d.get("built_in") and 0.9 * limit < (d["largest_input"] or 0.0) < 20 * limit
 
@@ -294,6 +517,10 @@ WORDS: dict[str, Callable[[str | None, Details], Words]] = {
     "fp16_overflow": _fp16_overflow,
     "loss_function": _loss_function,
     "backward": _backward,
+    "non_finite_buffer": _non_finite_buffer,
+    "uncleared_gradients": _uncleared_gradients,
+    "unbounded_loss": _unbounded_loss,
+    "lost_updates": _lost_updates,
     "no_targets": _no_targets,
     "outlying_batches": _outlying_batches,
     "learning_rate": _learning_rate,

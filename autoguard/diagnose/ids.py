@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from autoguard.diagnose.diagnosis import Fault
-from autoguard.diagnose.hooks import Hook, hookable
+from autoguard.diagnose.probe import Hook, hookable
 from autoguard.measure.shards import is_dtensor
 
 STEPS = 8  # each check is a host read, and a table that is too small shows early

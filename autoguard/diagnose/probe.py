@@ -1,21 +1,47 @@
-"""Records what goes into and comes out of every module. Armed only after trouble."""
+"""Records the range of the values in a step: around every module, and in single operations.
 
+It is armed only after trouble. It changes no value and draws no random number.
+"""
+
+import math
+import re
 import threading
+import weakref
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from autoguard import upstream
-from autoguard.diagnose.hooks import Hook, hookable, is_compiled_away
-from autoguard.diagnose.operations import Operation, Tracer
-from autoguard.diagnose.ranges import Range, ranges_of, read
+from autoguard.act.state import plain_name
+from autoguard.diagnose.ranges import Range, ranges_of, read, tensors_in
 
 MAX_EVENTS = 50_000  # bounds the memory when forward passes go on without a step
-MAX_INPUTS = 64
+MAX_OPERATIONS = 2_000  # between two events; bounds the cost of a long loop
+MAX_DERIVATIVES = 20_000  # of one step; a transformer layer has about 50
+OPERATORS = dict.fromkeys(("truediv", "rtruediv", "itruediv", "rdiv", "idiv"), "div")
+OPERATORS |= dict.fromkeys(("rpow", "ipow"), "pow")
+
+
+class Operation(NamedTuple):
+    """One torch call. For a derivative, the inputs and outputs are gradients.
+
+    Attributes:
+        terms: The values of its first input for each value of its result: a mean's divisor.
+        ignore_index: The label that a classification loss leaves out.
+    """
+
+    name: str
+    inputs: list[Range]
+    outputs: list[Range]
+    terms: int | None = None
+    ignore_index: int | None = None
 
 
 @dataclass(eq=False)
@@ -39,22 +65,143 @@ class Event:
         return any(r.bad for r in self.ranges)
 
 
-class Probe:
-    """Attributes:
-    inputs: The arguments of this step's outermost calls.
-    suspects: The modules whose operations are traced too. Tracing them all would cost too much.
+class Trace(NamedTuple):
+    """One step, in the order in which it ran.
+
+    Attributes:
+        outside: The operations of code outside every module, such as the loss function.
     """
 
-    def __init__(self, models: list[nn.Module]) -> None:
-        self.inputs: deque[Any] = deque(maxlen=MAX_INPUTS)
+    events: list[Event]
+    outside: list[Operation]
+    derivatives: list[Operation]
+
+
+class Hook:
+    """Calls `method(name, module, ...)` for as long as the method's owner lives.
+
+    It leaves no trace in a copy of the model, or in compiled code.
+    """
+
+    def __init__(self, method: Callable[..., Any] | None = None, name: str = "") -> None:
+        self._method = method and weakref.WeakMethod(method)
+        self._name = name
+        self.ran = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or self._method is None:
+            return None
+        self.ran = True
+        method = self._method()
+        return None if method is None else method(self._name, *arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model, such as an EMA, must not report to this guard.
+        return Hook, ()
+
+
+def hookable(models: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    for model in models:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                yield plain_name(name), module
+
+
+def is_compiled_away(module: nn.Module) -> bool:
+    """Compiled code checks the hooks of a module that had any, so one more would recompile it."""
+    return any(isinstance(hook, Hook) and not hook.ran for hook in upstream.pre_hooks(module))
+
+
+class Tracer(TorchFunctionMode):
+    """Appends each torch call to a list, from `start` until `stop` or the next `backward()`.
+
+    Hooks start and stop it, so unlike a `with` block it must mind the modes of others.
+
+    Attributes:
+        derivatives: Set it to a list to have the backward pass recorded there.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.derivatives: list[Operation] | None = None
+        self._sink: list[Operation] | None = None
+
+    def start(self, may_nest: bool) -> list[Operation] | None:
+        """Without `may_nest` it stays off inside another mode, whose block may end first."""
+        modes = _function_modes()
+        if self not in modes:
+            if modes and not may_nest:
+                return None
+            self.__enter__()
+        self._sink = []
+        return self._sink
+
+    def stop(self) -> None:
+        """Beneath another mode it cannot leave: it is idle until the next `stop`."""
+        self._sink = None
+        if _function_modes()[-1:] == [self]:
+            self.__exit__(None, None, None)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        sink, name = self._sink, getattr(func, "__name__", "").strip("_")
+        if name == "backward":
+            self._sink = None
+            return self._backward(args[0], partial(func, *args, **kwargs))
+        # "get" is an attribute, such as `x.shape`.
+        if sink is None or len(sink) >= MAX_OPERATIONS or name == "get" or _fills(args, kwargs):
+            return func(*args, **kwargs)
+        inputs = ranges_of((args, kwargs))  # first, as the call may work in place
+        result = func(*args, **kwargs)
+        given, made = (next(tensors_in(side), None) for side in ((args, kwargs), result))
+        if given is None or made is None or name.startswith(("empty", "new_empty")):
+            return result
+        if inputs or not given.numel():
+            terms = given.numel() // max(made.numel(), 1)
+            name, ignored = OPERATORS.get(name, name), kwargs.get("ignore_index")
+            sink.append(Operation(name, inputs, ranges_of(result), terms, ignored))
+        return result
+
+    def _backward(self, loss: Any, run: Callable[[], Any]) -> Any:
+        if (sink := self.derivatives) is None or not isinstance(loss, Tensor):
+            return run()
+        handles = [
+            node.register_hook(partial(_note_derivative, sink, node.name()))
+            for node in _nodes(loss, MAX_DERIVATIVES - len(sink))
+        ]
+        try:
+            return run()
+        finally:
+            for handle in handles:
+                handle.remove()
+
+
+class Probe:
+    """Watches the steps between `arm` and `disarm`.
+
+    Attributes:
+        suspects: The modules whose operations are traced too. Tracing all would cost too much.
+        traces_backward: Whether every derivative is recorded too.
+    """
+
+    def __init__(self, models: list[nn.Module], on_call: Callable[..., None]) -> None:
+        """`on_call(name, module, args, kwargs)` hears of each outermost call."""
         self.suspects: set[nn.Module] = set()
+        self.traces_backward = False
         self._models = models
+        self._on_call = on_call
         self._handles: list[RemovableHandle] = []
-        self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self._open: Event | None = None
         self._thread = 0
         self._tracer = Tracer()
-        self._traced: Event | None = None  # the entry at which the tracer was entered
+        self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self._outside: list[list[Operation]] = []
+        self._operations: list[Operation] | None = None  # since the last event
+        self._open: Event | None = None
+        self._paused = self._learning = False
 
     def arm(self) -> None:
         self._thread = threading.get_ident()
@@ -71,56 +218,93 @@ class Probe:
             self._handles.pop().remove()
         self.clear()
 
-    def clear(self) -> None:
-        self._stop_tracing()  # an interrupt leaves a module without calling its hooks
-        self._events.clear()
-        self.inputs.clear()
-        self._open = None
+    def stop_tracing(self) -> None:
+        """Until the next module returns."""
+        self._tracer.stop()
 
-    def take_events(self) -> list[Event]:
-        """What was recorded since the last call, with its ranges read."""
-        events = list(self._events)
+    def pause(self) -> None:
+        """Keeps what was recorded, and records no more until `clear`."""
+        self._tracer.stop()
+        self._paused = True
+
+    def clear(self) -> None:
+        self._tracer.stop()
+        self._tracer.derivatives = [] if self.traces_backward else None
         self._events.clear()
-        groups = [event.ranges for event in events]
+        self._outside.clear()
+        self._open = self._operations = None
+        self._paused = self._learning = False
+
+    def take(self) -> Trace | None:
+        """Pauses, and reads what was recorded. None if that is nothing."""
+        self.pause()
+        events, derivatives = list(self._events), list(self._tracer.derivatives or ())
+        self._events.clear()
+        if not events or not read([event.ranges for event in events]):
+            return None
+        outside = [operation for stretch in self._outside for operation in stretch]
+        inside = [op for event in events if event.caller for op in event.operations or ()]
+        operations = (*outside, *inside, *derivatives)
+        if read([side for op in operations for side in (op.inputs, op.outputs)]):
+            return Trace(events, outside, derivatives)
         for event in events:
-            groups += [side for op in event.operations or () for side in (op.inputs, op.outputs)]
-        return events if read(groups) else []
+            event.operations = None
+        return Trace(events, [], [])
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not self._listening():
-            return
-        if self._open is None:
-            self.inputs.append({"args": args, "kwargs": kwargs})
-        entry = Event(name, module, True, self._open)
-        self._record(entry, (args, kwargs), running=entry)
-        if module in self.suspects and self._traced is None:
-            self._traced = entry
-            self._tracer.__enter__()
+        if self._paused or threading.get_ident() != self._thread or upstream.inside_backward():
+            return  # DataParallel's threads are not followed, nor a pass that checkpointing repeats
+        self._tracer.stop()
+        if torch.is_grad_enabled() or any(model.training for model in self._models):
+            if self._open is None:
+                self._on_call(name, module, args, kwargs)
+            entry = Event(name, module, True, self._open)
+            self._record(entry, (args, kwargs), running=entry)
 
     def _exit(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         entry = self._open
         if entry is None or entry.module is not module or threading.get_ident() != self._thread:
             return
+        self._tracer.stop()
+        # After an error there is no output, and no step may follow that would end the tracing.
+        self._learning = output is not None and (self._learning or torch.is_grad_enabled())
         self._record(Event(name, module, False, entry), output, running=entry.caller)
-        if entry is self._traced:
-            self._stop_tracing()
 
     def _record(self, event: Event, values: Any, running: Event | None) -> None:
         """`running` is the entry of the module whose code runs next."""
-        event.operations, self._tracer.sink = self._tracer.sink, None
+        event.operations, self._operations = self._operations, None
         event.ranges = ranges_of(values)
         self._events.append(event)
         self._open = running
         if running is not None and running.module in self.suspects:
-            self._tracer.sink = []
+            self._operations = self._tracer.start(may_nest=True)
+        elif running is None and self._learning and sum(map(len, self._outside)) < MAX_EVENTS:
+            self._operations = self._tracer.start(may_nest=False)
+            self._outside += [] if self._operations is None else [self._operations]
 
-    def _stop_tracing(self) -> None:
-        self._tracer.sink = None
-        if self._traced is not None:
-            self._traced = None
-            self._tracer.__exit__(None, None, None)
 
-    def _listening(self) -> bool:
-        """Not in validation, in DataParallel's threads, or when checkpointing repeats a pass."""
-        training = torch.is_grad_enabled() or any(model.training for model in self._models)
-        return training and threading.get_ident() == self._thread and not upstream.inside_backward()
+def _function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def _fills(args: Any, kwargs: Any) -> bool:
+    """An infinity or NaN that is an argument, as of `masked_fill`, is put in on purpose."""
+    return any(isinstance(v, float) and not math.isfinite(v) for v in (*args, *kwargs.values()))
+
+
+def _nodes(loss: Tensor, limit: int) -> set[Any]:
+    """The steps of the backward pass, but for those that only store a parameter's gradient."""
+    found: set[Any] = set()
+    waiting = deque([loss.grad_fn])
+    while waiting and len(found) < limit:
+        node = waiting.popleft()
+        if node is not None and node not in found and node.next_functions:
+            found.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return found
+
+
+def _note_derivative(sink: list[Operation], node: str, made: Any, given: Any) -> None:
+    """The node of `linalg.vector_norm` is called "LinalgVectorNormBackward0"."""
+    words = re.findall(r"[A-Z][a-z0-9]*", re.sub(r"Backward\d*$", "", node))
+    sink.append(Operation("_".join(words).lower() or node, ranges_of(given), ranges_of(made)))

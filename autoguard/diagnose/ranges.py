@@ -1,13 +1,15 @@
 """The smallest and largest value of a tensor: enough to see a NaN, an overflow and a size."""
 
+import dataclasses
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from autoguard.diagnose.hooks import tensors_in
 from autoguard.measure.gradients import stack, values_of
 
 
@@ -19,6 +21,7 @@ class Range(NamedTuple):
     dtype: torch.dtype
     scalar: bool
     trained: bool  # it depends on weights that train, so it is not plain data
+    tensor: Callable[[], Tensor | None]  # a weak reference, so that watching holds no memory
 
     @property
     def bad(self) -> bool:
@@ -34,6 +37,22 @@ class Range(NamedTuple):
         return not (self.bad or self.minus_infinity)
 
 
+def fields_of(value: Any) -> Any:
+    """A dataclass as a dict of its fields; anything else as it is."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | Mapping):
+        return value
+    return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    value = fields_of(value)
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
 def ranges_of(value: Any) -> list[Range]:
     """One for each numeric tensor in `value`. No host read."""
     found = []
@@ -44,7 +63,8 @@ def ranges_of(value: Any) -> list[Range]:
         with suppress(RuntimeError, IndexError, TypeError, ValueError):
             wide = torch.promote_types(tensor.dtype, torch.float32)
             low, high = (end.to(wide) for end in values_of(tensor).aminmax())
-            found.append(Range(low, high, tensor.dtype, not tensor.ndim, tensor.requires_grad))
+            kind = tensor.dtype, not tensor.ndim, tensor.requires_grad
+            found.append(Range(low, high, *kind, weakref.ref(tensor)))
     return found
 
 

@@ -1,8 +1,10 @@
 """Tiny training jobs, and one way to run each through the wrapper or through Lightning."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import pytest
@@ -12,6 +14,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from autoguard import AutoGuard, GuardConfig, GuardedOptimizer, TrainingDiverged, read_log
+from autoguard.act.state import TrainingState
+from autoguard.diagnose.inspector import Inspector
+from autoguard.measure.ranks import Ranks
 
 # "forward" calls the LightningModule itself; "direct" calls its parts from `training_step`.
 ENTRIES = ("wrapper", "forward", "direct")
@@ -46,6 +51,61 @@ class Job:
     validate: bool = False
     config: GuardConfig = field(default_factory=GuardConfig)
     scaler: torch.amp.GradScaler | None = None
+
+
+class Inspected:
+    """An inspector under the simplest policy: a step with a bad gradient is skipped.
+
+    Attributes:
+        faults: What `inspect` found, for each such step.
+    """
+
+    def __init__(self, net, optimizer=None, **config):
+        self.net, self.state = net, TrainingState()
+        self.optimizer = optimizer or torch.optim.SGD(net.parameters(), lr=0.01)
+        self.state.add(self.optimizer, net)
+        self.state.scan()
+        self.inspector = Inspector(self.state, GuardConfig(**config))
+        self.steps, self.alerts, self.faults, self.saved = 0, [], [], []
+
+    def train(self, loss=classify, steps=3, data=points):
+        try:
+            for _ in range(steps):
+                self.optimizer.zero_grad()
+                value = loss(self.net, data(self.steps))
+                value.backward()
+                self.step(value)
+        finally:
+            self.inspector.close()
+        return self
+
+    def step(self, loss):
+        inspector, ranks = self.inspector, Ranks()
+        params = self.optimizer.param_groups[0]["params"]
+        suspect = not math.isfinite(inspector.screen(0.0))
+        norm = math.hypot(*(p.grad.double().norm() for p in params if p.grad is not None))
+        reading = SimpleNamespace(loss=loss.item(), own_loss=loss.item(), grad_norm=norm)
+        reading.state_suspect, reading.screened_update, reading.scale = suspect, False, None
+        self.alerts += [(self.steps, alert) for alert in inspector.check(0, reading, ranks)]
+        if suspect:
+            self.state.buffers.restore(only_spoiled=True)
+        if math.isfinite(norm):
+            self.optimizer.step()
+            inspector.after_update(0, params)
+            self.state.buffers.save()
+        else:
+            self.faults.append(inspector.inspect(self.steps, reading, params, ranks, True))
+            inspector.keep_batch()
+            inspector.save_skipped_batch(self.saved.append, None, ranks)
+        inspector.end_step()
+        self.steps += 1
+
+    def only_alert(self):
+        ((_, alert),) = self.alerts
+        return alert
+
+    def known_bug(self):
+        return self.inspector.known_bug(Ranks())
 
 
 class Lit(pl.LightningModule):

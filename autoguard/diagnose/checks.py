@@ -1,0 +1,378 @@
+"""Checks for faults that leave the loss and the gradients finite.
+
+They run in healthy training too, so each costs next to nothing until it has a reason to look.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoguard import upstream
+from autoguard.act.state import TrainingState
+from autoguard.diagnose.diagnosis import Fault
+from autoguard.diagnose.explain import warning
+from autoguard.diagnose.origin import agree
+from autoguard.diagnose.ranges import dtype_name
+from autoguard.diagnose.runaway import LossFall
+from autoguard.measure import gradients
+from autoguard.measure.meter import Reading
+from autoguard.measure.ranks import Ranks
+from autoguard.measure.shards import is_dtensor, is_sharded, local
+
+Remedy = Literal["none", "restore_buffers", "stop"]
+
+BUFFER_REMEDIES: dict[str, Remedy] = {
+    "protect": "restore_buffers",
+    "stop": "stop",
+    "observe": "none",
+}
+FLOATS = (torch.float32, torch.float64, *gradients.HALVES)
+
+HUGE = 1e12  # no choice of units needs more; stiffness in pascals is 2e11
+OUTLYING = 1e8  # times the tensor's median size, or times 1 if that is larger
+ABSURD_LOSS = 1e8  # in the first step, it shows that a huge parameter does harm
+HUGE_BLAMED_FOR = 200  # steps; a run that has lasted longer was not ruined by it
+
+LOOK_STEPS = 4  # updates for which a gradient is followed through backward
+PILED_STEPS = 2  # of those; a loop that clears at every other step has the fault too
+LOOK_AGAIN = 200  # updates, at least, between two looks
+
+ROUNDING_STEPS = 32  # updates; enough for stochastic rounding or a rare large update to show
+ROUNDING_WINDOWS = 2  # in a row; a rollback can undo the moves of one
+LOST_SHARE = 0.75  # at a sound rate, large weights such as embeddings lose their updates too
+SAMPLED_TENSORS, SAMPLED_VALUES = 16, 256
+PEAK_SHARE = 0.5  # of the initial rate; below it a schedule is warming up or winding down
+
+
+class Alert(NamedTuple):
+    """A fault that a check has found, and what the engine should do besides logging it."""
+
+    fault: Fault
+    remedy: Remedy = "none"
+
+    @property
+    def message(self) -> str:
+        done = "Put back the last finite buffers. " if self.remedy == "restore_buffers" else ""
+        return done + warning(self.fault)
+
+    @property
+    def evidence(self) -> dict[str, Any]:
+        return {
+            **self.fault.details,
+            **({"module": self.fault.module} if self.fault.module else {}),
+        }
+
+
+class Checks:
+    """All the checks of one run. Optimizers are known by their index.
+
+    Attributes:
+        alerts: Those not yet taken. A lasting fault is reported once.
+    """
+
+    def __init__(self, state: TrainingState, mode: str) -> None:
+        self.alerts: list[Alert] = []
+        self._state = state
+        self._mode = mode
+        self._steps = 0
+        self._buffers = BufferCheck(state)
+        self._clearing: dict[int, ClearingCheck] = defaultdict(partial(ClearingCheck, state))
+        self._rounding: dict[int, RoundingCheck] = defaultdict(RoundingCheck)
+        self._falls: dict[int, LossFall] = defaultdict(LossFall)
+        self._huge: Fault | None = None
+        self._floorless: Fault | None = None
+        self._reported: set[str] = set()
+
+    def screen(self, state_screen: Tensor | float) -> Tensor | float:
+        if (buffers := self._buffers.screen()) is None:
+            return state_screen
+        if isinstance(state_screen, Tensor):
+            return gradients.stack([state_screen, buffers]).sum()
+        return buffers + state_screen if state_screen else buffers
+
+    def after_reading(self, index: int, reading: Reading, ranks: Ranks) -> None:
+        """Collective."""
+        loss, norm = reading.loss, reading.grad_norm or 0.0
+        self._steps += 1
+        if self._steps == 1 and (fault := agree(huge_parameter(self._state), ranks)):
+            harmful = not abs(loss or 0.0) < ABSURD_LOSS
+            harmful |= reading.scale is None and not math.isfinite(norm)
+            self._huge = fault
+            self.alerts.append(Alert(fault, "stop" if harmful else "none"))
+        if not math.isfinite(norm):
+            return  # the step is skipped, which puts the buffers back
+        if reading.state_suspect:
+            own = self._buffers.find(will_restore=self._mode == "protect")
+            if fault := agree(own, ranks):
+                self.alerts.append(Alert(fault, BUFFER_REMEDIES[self._mode]))
+        if loss is not None and math.isfinite(loss):
+            self._falls[index].note(loss, norm)
+            self._report(self._falls[index].fault)
+
+    def after_update(self, index: int, params: Sequence[Tensor]) -> None:
+        self._clearing[index].after_update(params)
+        self._report(self._clearing[index].fault)
+        self._report(self._rounding[index].after_update(self._state.optimizers[index], params))
+
+    def is_falling(self, index: int) -> bool:
+        return self._falls[index].is_suspect
+
+    def note_floorless(self, fault: Fault) -> None:
+        self._floorless = fault
+        self._report(fault)
+
+    def take_alerts(self) -> list[Alert]:
+        alerts, self.alerts = self.alerts, []
+        return alerts
+
+    def standing_fault(self) -> Fault | None:
+        faults = [self._huge if self._steps <= HUGE_BLAMED_FOR else None, self._floorless]
+        faults += [check.fault for check in self._clearing.values()]
+        faults += [fall.fault for fall in self._falls.values()]
+        return next(filter(None, faults), None)
+
+    def close(self) -> None:
+        for check in self._clearing.values():
+            check.close()
+
+    def _report(self, fault: Fault | None) -> None:
+        if fault is not None and fault.cause not in self._reported:
+            self._reported.add(fault.cause)
+            self.alerts.append(Alert(fault))
+
+
+def huge_parameter(state: TrainingState) -> Fault | None:
+    """A trained parameter that looks like uninitialised memory. For start-up: it reads values."""
+    weights = [w for w in state.weights if _is_plain(w) and local(w).numel()]
+    sizes = gradients.stack(_largest([local(w) for w in weights])).tolist() if weights else []
+    for weight, size in zip(weights, sizes, strict=True):
+        if not OUTLYING < size < math.inf:
+            continue
+        values = local(weight).flatten().double()
+        large = values[values.abs() > OUTLYING]
+        # One very negative number, in some places only, forbids something: a CRF's transitions.
+        mask = 1 < len(large) < len(values) and large.min() == large.max() < 0
+        if not mask and size > min(HUGE, OUTLYING * float(values.abs().median())):
+            return Fault("initial_state", state.names()[id(weight)], {"largest": size})
+    return None
+
+
+class BufferCheck:
+    """Finds a buffer that a forward pass has spoilt, while its last good copy is still held."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._buffers = state.buffers
+        self._exempt: set[int] = set()  # non-finite on purpose, or beyond repair
+        self._counts: Counter[str] = Counter()
+
+    def screen(self) -> Tensor | None:
+        """Zero, or NaN if `find` has something to look at. No host read."""
+        kinds = defaultdict(list)
+        for buffer in self._watched().values():
+            kinds[buffer.device, buffer.dtype].append(buffer)
+        sizes = [size for kind in kinds.values() for size in _largest(kind)]
+        return gradients.stack(sizes).mul_(0).sum() if sizes else None
+
+    def find(self, will_restore: bool) -> Fault | None:
+        """The first spoilt buffer. Masks and placeholders are left out of later screens."""
+        spoilt = []
+        saved = dict(zip(self._buffers.saved(), self._buffers.named(), strict=True))
+        for index, buffer in self._watched().items():
+            if buffer.isfinite().all():
+                continue
+            name, copy = saved[index]
+            # Minus infinity is a mask, and a lone plus infinity is a minimum that was reset.
+            bad = buffer.isnan() | (buffer.isposinf() if buffer.numel() > 1 else False)
+            fresh = bool(copy.isfinite().all() and bad.any())
+            spoilt += [name] if fresh else []
+            if not (fresh and will_restore):
+                self._exempt.add(index)
+        if not spoilt:
+            return None
+        self._counts[spoilt[0]] += 1
+        details = {"buffers": spoilt[:8], "count": self._counts[spoilt[0]]}
+        return Fault("non_finite_buffer", spoilt[0], details)
+
+    def _watched(self) -> dict[int, Tensor]:
+        if not self._buffers.saved():
+            return {}
+        return {
+            index: buffer
+            for index, buffer in self._buffers.live().items()
+            if type(buffer) is Tensor and buffer.dtype in FLOATS
+            if index not in self._exempt and buffer.numel()
+        }
+
+
+class ClearingCheck:
+    """Finds gradients that are carried from one update into the next.
+
+    A gradient that is made anew has the same version at each update, so that costs one comparison.
+    One that is reused, zeroed or not, is followed through a few backward passes now and then.
+
+    Attributes:
+        fault: Set while the gradients are seen to pile up.
+    """
+
+    def __init__(self, state: TrainingState) -> None:
+        self.fault: Fault | None = None
+        self._state = state
+        self._updates = self._next_look = self._look_began = self._fresh_steps = self._piled = 0
+        self._version = math.inf
+        self._param: Tensor | None = None
+        self._hook: tuple[Any, Any] | None = None  # the node, which must stay alive, and its handle
+        self._left_over: list[Tensor | None] = []  # for each backward pass: is anything there?
+
+    def after_update(self, params: Sequence[Tensor]) -> None:
+        self._updates += 1
+        param = self._param
+        if param is None or param.grad is None:
+            self.close()
+            trained = (p for p in params if p.grad is not None and p.requires_grad)
+            self._param, self._version = next(trained, None), math.inf
+            return
+        before, self._version = self._version, upstream.version(param.grad)
+        self._fresh_steps = 0 if self._version > before else self._fresh_steps + 1
+        if self._fresh_steps > LOOK_STEPS:
+            self.fault = None
+        if self._hook is not None:
+            self._judge(param)
+        elif not self._fresh_steps and self._updates >= self._next_look:
+            self._look(param)
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook[1].remove()
+        self._hook = None
+        self._left_over.clear()
+
+    def _look(self, param: Tensor) -> None:
+        self._next_look = self._updates + max(LOOK_AGAIN, self._updates)
+        if is_sharded([param]) or not _is_plain(param):
+            return
+        # Unlike a hook on the parameter, this one does not run under `torch.autograd.grad`.
+        with torch.enable_grad():
+            node = param.expand_as(param).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
+        assert node is not None
+        self._hook = node, node.register_prehook(self._before_accumulating)
+        self._look_began, self._piled = self._updates, 0
+
+    def _before_accumulating(self, _: Any) -> None:
+        grad = None if self._param is None else self._param.grad
+        if grad is None or (not self._left_over and upstream.version(grad) != self._version):
+            self._left_over.append(None)
+        elif not self._left_over or self._left_over[-1] is not None:
+            self._left_over.append(gradients.values_of(grad).any())  # `.data` has no version
+
+    def _judge(self, param: Tensor) -> None:
+        flags = [flag for flag in self._left_over if flag is not None]
+        if flags and len(flags) == len(self._left_over):
+            self._piled += bool(torch.stack(flags).all())
+        self._left_over.clear()
+        if self._piled >= PILED_STEPS:
+            self.fault = Fault("uncleared_gradients", self._state.names()[id(param)])
+            self.close()
+        elif self._updates - self._look_began >= LOOK_STEPS:
+            self.fault = None
+            self.close()
+
+
+class RoundingCheck:
+    """Finds half-precision weights that their updates are too small to move.
+
+    It ends for good once the weights have been seen to move, or there are none in half precision.
+    """
+
+    def __init__(self) -> None:
+        self._done = False
+        self._updates = self._lost_windows = 0
+        self._rate = 0.0
+        self._sample: list[tuple[Tensor, Tensor, Tensor]] = []  # parameter, values, has gradient
+
+    def after_update(self, optimizer: Optimizer, params: Sequence[Tensor]) -> Fault | None:
+        self._updates += 1
+        if self._done or self._updates % ROUNDING_STEPS != 1:
+            return None
+        halves = [p for p in params if p.dtype in gradients.HALVES and _is_plain(p)]
+        if not halves or _compensates(optimizer):
+            self._done = True
+            return None
+        earlier, self._rate = self._rate, _rate_near_peak(optimizer)
+        share = self._lost_share() if 0 < self._rate <= earlier else None
+        self._take_sample(halves)
+        if share is None:
+            return None
+        self._lost_windows += 1
+        self._done = share < LOST_SHARE or self._lost_windows == ROUNDING_WINDOWS
+        if self._done:
+            self._sample = []
+        if not self._done or share < LOST_SHARE:
+            return None
+        details = {"share": share, "steps": ROUNDING_STEPS, "lr": self._rate}
+        return Fault("lost_updates", None, {**details, "dtype": dtype_name(halves[0].dtype)})
+
+    def _take_sample(self, halves: list[Tensor]) -> None:
+        moving = [p for p in halves if _has_dense_gradient(p) and local(p).numel()]
+        # Gains start at one, where half precision loses their updates in any run.
+        chosen = [p for p in moving if p.ndim > 1] or moving
+        chosen = chosen[:: math.ceil(len(chosen) / SAMPLED_TENSORS) or 1]
+        self._sample = [(p, _spread(p).clone(), _spread(p.grad) != 0) for p in chosen]
+
+    def _lost_share(self) -> float | None:
+        """Of the weights that had a gradient then and have one now. One host read."""
+        counts = []
+        for param, before, pushed in self._sample:
+            if _has_dense_gradient(param):
+                pushed = pushed & (_spread(param.grad) != 0)
+                both = torch.stack([pushed & (_spread(param) == before), pushed])
+                counts.append(both.sum(1).float() * (local(param).numel() / len(before)))
+        lost, total = gradients.stack(counts).sum(0).tolist() if counts else (0, 0)
+        return lost / total if total else None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """The bytes of a quantised tensor are not the numbers that its dtype says."""
+    known = type(tensor) in (Tensor, nn.Parameter) or is_dtensor(tensor)
+    return known and tensor.dtype in FLOATS and _is_dense(tensor)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_meta
+
+
+def _has_dense_gradient(param: Tensor) -> bool:
+    return param.grad is not None and _is_dense(param.grad) and param.grad.shape == param.shape
+
+
+def _largest(tensors: list[Tensor]) -> list[Tensor]:
+    """Unlike a 2-norm, this is finite for any finite values."""
+    with torch.no_grad():
+        return list(upstream.foreach_norm(tensors, math.inf))
+
+
+def _spread(tensor: Any) -> Tensor:
+    values = local(tensor).flatten()
+    # An odd stride visits every column of a matrix whose width is a power of two.
+    return values[:: len(values) // SAMPLED_VALUES | 1]
+
+
+def _rate_near_peak(optimizer: Optimizer) -> float:
+    """The largest rate, or zero where a schedule holds it low on purpose."""
+    rate, peak = (
+        max(float(group.get(key) or 0.0) for group in optimizer.param_groups)
+        for key in ("lr", "initial_lr")
+    )
+    return rate if rate >= PEAK_SHARE * peak else 0.0
+
+
+def _compensates(optimizer: Optimizer) -> bool:
+    """Whether the optimizer keeps what rounding cuts off, to add it later."""
+    entries = next(iter(optimizer.state.values()), None)
+    keys = " ".join(map(str, entries)) if isinstance(entries, dict) else ""
+    return any(word in keys for word in ("kahan", "compensation", "master"))
