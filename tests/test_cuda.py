@@ -1,100 +1,185 @@
-"""What only a GPU can show: streams, pinned memory, fp16 and running out of memory."""
+"""What only a GPU can show: late copies, pinned memory, fp16, NCCL and running out of memory.
 
+It needs only pytest beside the guard's own dependencies, and not even Lightning.
+"""
+
+import gc
 import math
 
+import psutil
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from autoguard import GuardConfig, GuardedOptimizer
-from tests.helpers import finite, first, same, spoil, state
+from autoguard.act import memory
+from autoguard.measure.ranks import Ranks
 
 pytestmark = [
     pytest.mark.cuda,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
 ]
-WIDTH = 2048  # wide enough that a copy is still running when the next step is queued
+DEVICE = "cuda"
+WIDTH = 2048  # wide enough that a copy would still be running when the next step is queued
+STATE = 3 * 4 * WIDTH**2  # bytes, roughly
 
 
 class Run:
-    def __init__(self, guarded=True, fp16=False, fused=True, **config):
+    def __init__(self, guarded=True, fp16=False, fused=True, wrap=lambda model: model, **config):
         torch.manual_seed(0)
-        self.model = nn.Sequential(
-            nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Linear(WIDTH, 1)
-        ).cuda()
-        self.scaler = torch.amp.GradScaler("cuda", init_scale=2.0**20, enabled=fp16)
+        layers = [nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(), nn.Dropout(0.1)]
+        self.model = wrap(nn.Sequential(*layers, nn.Linear(WIDTH, 1)).to(DEVICE))
+        self.scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**20, enabled=fp16)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=fused)
+        self.guarded, self.recomputed = guarded, 0
         if guarded:
             config = GuardConfig(**config)
             self.optimizer = GuardedOptimizer(
                 self.optimizer, self.model, config, scaler=self.scaler
             )
 
-    def train(self, steps, factor=1.0):
+    def loss(self, x, shift):
+        with torch.autocast(DEVICE, torch.float16, enabled=self.scaler.is_enabled()):
+            return nn.functional.mse_loss(self.model(x).float(), x[:, :1] + shift)
+
+    def train(self, steps, factor=1.0, shift=0.0, after_step=lambda: None):
+        def recompute():
+            self.recomputed += 1
+            return self.loss(x, shift)
+
         for _ in range(steps):
-            x = torch.randn(64, WIDTH, device="cuda")
+            x = torch.randn(256, WIDTH, device=DEVICE) * factor
             self.optimizer.zero_grad()
-            with torch.autocast("cuda", torch.float16, enabled=self.scaler.is_enabled()):
-                loss = nn.functional.mse_loss(self.model(x * factor).float(), x[:, :1])
-            self.scaler.scale(loss).backward()
-            if isinstance(self.optimizer, GuardedOptimizer):
-                self.optimizer.observe(loss)
-            self.scaler.step(self.optimizer)
+            self.scaler.scale(loss := self.loss(x, shift)).backward()
+            given = {"loss": loss, "recompute": recompute} if self.guarded else {}
+            self.scaler.step(self.optimizer, **given)
             self.scaler.update()
+            after_step()
+        return self
+
+    def spoil(self, value):
+        list(self.model.parameters())[-1].data.fill_(value)
         return self
 
     @property
     def state(self):
-        return state(self.model, self.optimizer)
+        moments = [t for entries in self.optimizer.state.values() for t in entries.values()]
+        return [t.detach().cpu().clone() for t in (*self.model.state_dict().values(), *moments)]
 
     @property
     def store(self):
         return self.optimizer._engine.actuator.store
 
+    @property
+    def rollbacks(self):
+        return [d for d in self.optimizer.decisions if d.action == "rollback"]
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def assert_rolls_back_exactly(run, **twin):
+    state = run.spoil(math.nan).train(1).state
+    assert_same(state, Run(guarded=False, **twin).train(run.rollbacks[0].evidence["to_step"]).state)
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def limit_memory(extra):
+    """To the peak so far and this many bytes more."""
+    room = torch.cuda.max_memory_reserved() + extra
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("fp16", [False, True])
 def test_idle_means_identical(fp16, fused):
-    plain, guarded = (Run(guard, fp16, fused).train(40).state for guard in (False, True))
-    assert same(plain, guarded)
+    assert_same(*(Run(guard, fp16, fused).train(40).state for guard in (False, True)))
 
 
 @pytest.mark.parametrize("placement", ["auto", "cpu", "cuda"])
-def test_a_snapshot_taken_on_the_side_stream_is_exact(placement):
-    expected = Run(guarded=False).train(32).state
-    run = Run(snapshot_device=placement).train(50)
-    spoil(run.model)
-    run.train(1)
-    assert first(run.optimizer, "rollback").evidence["to_step"] == 32
-    assert same(run.state, expected)
+def test_a_snapshot_is_exact_though_the_weights_are_swapped_straight_after_each_step(placement):
+    def evaluate_an_average():
+        weight = run.model[0].weight.data
+        trained = weight.clone()
+        weight.zero_()
+        for _ in range(20):
+            weight @ weight
+        weight.copy_(trained)
+
+    run = Run(snapshot_device=placement)
+    assert_rolls_back_exactly(run.train(50, after_step=evaluate_an_average))
 
 
-def test_host_snapshots_are_pinned_and_the_newest_trusted_is_on_the_gpu_too():
-    store = Run().train(30).store
-    weights = [t for held in store._held.values() for t in held["weights 0"].tensors]
-    assert all(tensor.is_pinned() for tensor in weights)
-    assert store._mirror["weights 0"][0].is_cuda
+@pytest.mark.parametrize("placement", ["auto", "cuda"])
+def test_nothing_is_written_to_memory_that_close_has_freed(placement):
+    for steps in (1, 8, 9, 16, 17):
+        Run(snapshot_device=placement).train(steps).optimizer.close()
+        fresh = [torch.zeros(WIDTH, WIDTH, device=DEVICE) for _ in range(8)]
+        torch.cuda.synchronize()
+        assert not any(tensor.any() for tensor in fresh)
 
 
-def test_the_gpu_copy_is_given_up_when_the_peak_grows():
-    run = Run().train(30)
-    torch.empty(int(0.95 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device="cuda")
-    try:
-        assert not run.train(10).store._mirror
-    finally:
-        torch.cuda.empty_cache()
+def test_host_memory_is_pinned_at_its_own_size_and_given_back():
+    def resident():
+        return psutil.Process().memory_info().rss
+
+    like = torch.empty(2**28 + 2**20, dtype=torch.uint8, device=DEVICE)
+    memory.on_host([like[:1]])[0].copy_(like[:1])
+    before = resident()
+    (block,) = memory.on_host([like])
+    assert block.copy_(like).is_pinned()
+    assert resident() - before == pytest.approx(like.nbytes, rel=0.1)
+    del block
+    assert resident() - before < 0.1 * like.nbytes
+
+
+def test_by_default_the_guard_keeps_no_state_on_the_gpu():
+    def needs(guarded):
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
+        Run(guarded).train(40).train(10, shift=3.0)  # the shift sets off a comparison
+        return torch.cuda.max_memory_allocated()
+
+    assert needs(guarded=False) > needs(guarded=True) - 0.2 * STATE
 
 
-def test_running_out_of_gpu_memory_moves_snapshots_to_the_host():
-    run = Run(snapshot_device="cuda").train(5)
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 4 * 4 * WIDTH**2  # for the step, and one snapshot
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
-    try:
-        assert run.train(140).store.placement == "cpu"
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+def test_snapshots_on_the_gpu_leave_room_for_the_next_forward_pass():
+    Run(guarded=False).train(3)
+    gc.collect()
+    limit_memory(2 * STATE)
+    assert_rolls_back_exactly(Run(snapshot_device="cuda").train(80))
+
+
+def test_snapshots_leave_the_gpu_when_the_peak_grows():
+    run = Run(snapshot_device="cuda").train(30)
+    held = torch.cuda.memory_allocated()
+    torch.empty(int(0.9 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device=DEVICE)
+    assert run.train(10).store.placement == "cpu"
+    assert torch.cuda.memory_allocated() < held - STATE
+    assert_rolls_back_exactly(run)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_comparison_that_finds_no_damage_leaves_no_trace(fp16):
+    plain, guarded = (Run(guard, fp16).train(60).train(30, shift=0.7) for guard in (False, True))
+    assert guarded.recomputed and not guarded.rollbacks
+    assert_same(guarded.state, plain.state)
+
+
+def test_a_comparison_finds_finite_damage():
+    run = Run().train(60).spoil(30.0).train(100)
+    assert run.recomputed and run.rollbacks
+    assert run.model[-1].bias.abs() < 1
 
 
 def test_nan_batches_do_not_collapse_the_loss_scale():
@@ -102,15 +187,31 @@ def test_nan_batches_do_not_collapse_the_loss_scale():
     scale = run.scaler.get_scale()
     run.train(25, math.nan).train(5)
     assert run.scaler.get_scale() >= scale / 32
-    assert finite(run.state)
+    assert all(tensor.isfinite().all() for tensor in run.state)
 
 
-def test_a_healthy_step_waits_for_the_gpu_once():
-    run = Run().train(10)
+@pytest.mark.parametrize("backend", ["nccl", None])
+def test_nccl_with_one_rank(backend, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ranks = Ranks(device=torch.device(DEVICE, torch.cuda.device_count() - 1))
+        ranks.size = 2  # a lone rank would leave its collectives out
+        assert ranks.sum(torch.ones(1, dtype=torch.float64)).item() == 1
+        ranks.broadcast(torch.ones(1, dtype=torch.uint8, device=ranks.device), 0)
+        ranks.size = 1
+        assert_rolls_back_exactly(Run(wrap=nn.parallel.DistributedDataParallel).train(30))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_healthy_step_waits_for_the_gpu_once_and_a_snapshot_a_few_times():
+    run = Run().train(140)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchroniz") as caught:
             run.train(40)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchroniz" in str(warning.message) for warning in caught) == 40
+    assert 40 <= sum("synchroniz" in str(warning.message) for warning in caught) <= 50

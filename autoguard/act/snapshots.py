@@ -17,7 +17,7 @@ from autoguard import upstream
 from autoguard.act import memory, replicas
 from autoguard.act.state import Part, TrainingState
 from autoguard.act.tree import Outline, size_of
-from autoguard.measure.gradients import parameters_of
+from autoguard.measure.gradients import by_kind, parameters_of
 from autoguard.measure.ranks import Ranks
 
 ATTEMPTS = 3  # at one copy: Ctrl-C is often pressed twice
@@ -370,7 +370,9 @@ class Snapshots:
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         try:
-            upstream.foreach_copy(targets, sources, non_blocking=self.gpu is not None)
+            for kind in by_kind(sources):
+                pairs = [targets[i] for i in kind], [sources[i] for i in kind]
+                upstream.foreach_copy(*pairs, non_blocking=self.gpu is not None)
         finally:
             if self.gpu is not None:
                 self.gpu.wait([*targets, *sources])

@@ -4,14 +4,14 @@ import argparse
 
 import torch
 
-from benchmarks.overhead import details
+from benchmarks.overhead import details, host_memory, launches
 from benchmarks.overhead.contenders import CONTENDERS
 from benchmarks.overhead.models import MODELS
 from benchmarks.overhead.timing import time_contenders
 
 # On a CPU the batch hardly matters to a guard, and a small one keeps the benchmark short.
 BATCH_SHAPES = {"cpu": (2, 4), "cuda": (16, 1024)}
-DETAILS = ("long-run", "snapshot", "callback")
+DETAILS = ("long-run", "snapshot", "callback", "launches", "host-memory")
 
 
 def main() -> None:
@@ -42,7 +42,13 @@ def main() -> None:
     for name in ("5M", "50M") if "snapshot" in args.details else ():
         print(details.snapshot_against_copy(name, args.device))
     if "callback" in args.details:
-        print(details.callback_against_wrapper())
+        from benchmarks.overhead import callback  # only this needs Lightning
+
+        print(callback.against_wrapper())
+    if "launches" in args.details:
+        print(launches.on_resnet50(args.device))
+    for ranks in (1, 2, 4) if "host-memory" in args.details else ():
+        print(host_memory.under_ddp(ranks), flush=True)
 
 
 if __name__ == "__main__":

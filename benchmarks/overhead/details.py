@@ -1,24 +1,21 @@
-"""The smaller measurements: the callback, a snapshot's copy, and a very long run."""
+"""The smaller measurements: a snapshot's copy, and a very long run."""
 
-import logging
 import random
 import resource
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
-import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
-from autoguard import AutoGuard, GuardedOptimizer
+from autoguard import GuardedOptimizer
+from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
-from benchmarks.overhead.models import MODELS, VOCABULARY
+from benchmarks.overhead.models import MODELS
 from benchmarks.overhead.timing import RATE, clock_for
 
 
@@ -30,9 +27,9 @@ def snapshot_against_copy(name: str, device: str) -> str:
     state = TrainingState()
     state.add(optimizer, model)
     state.scan()
-    store = Snapshots(state, "cuda", 2**60, print)
+    store = Snapshots(state, "auto", 2**60, print)
     live = [w.data for w in state.weights] + [value for _, _, value in state.optimizer_tensors()]
-    copies = [tensor.clone() for tensor in live]
+    copies = memory.on_host(live)
 
     def take() -> None:
         store.keep(())
@@ -41,7 +38,7 @@ def snapshot_against_copy(name: str, device: str) -> str:
 
     def raw() -> None:
         for target, source in zip(copies, live, strict=True):
-            target.copy_(source)
+            target.copy_(source, non_blocking=True)
 
     best = _fastest({"raw": raw, "take": take, "restore": lambda: store.restore(0)}, device)
     take_ratio, restore_ratio = best["take"] / best["raw"], best["restore"] / best["raw"]
@@ -56,48 +53,6 @@ def _fastest(jobs: dict[str, Callable[[], None]], device: str) -> dict[str, floa
             job()
             best[name] = min(best[name], clock() - started)
     return best
-
-
-class _Job(L.LightningModule):
-    def __init__(self, wrapped: bool, log_path: Path) -> None:
-        super().__init__()
-        torch.manual_seed(0)
-        self.model, self.wrapped, self.log_path = MODELS["50k"](), wrapped, log_path
-        self.stamps: list[float] = []
-
-    def training_step(self, ids: torch.Tensor, _: int) -> torch.Tensor:
-        self.stamps.append(time.process_time())
-        return self.model(ids)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        optimizer = torch.optim.AdamW(self.parameters(), RATE, fused=True)
-        return (
-            GuardedOptimizer(optimizer, self, log_path=self.log_path) if self.wrapped else optimizer
-        )
-
-
-def callback_against_wrapper(rounds: int = 20, steps: int = 150) -> str:
-    """Both under one Trainer, in turns. The lowest tenth of the steps, as the gap is small."""
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
-    seconds: dict[bool, list[float]] = {True: [], False: []}
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        for wrapped in (True, False) * rounds:
-            job = _Job(wrapped, Path(folder, "log.jsonl"))
-            callbacks = [] if wrapped else [AutoGuard(log_path=job.log_path)]
-            trainer = L.Trainer(
-                accelerator="cpu",
-                callbacks=callbacks,
-                max_epochs=1,
-                enable_model_summary=False,
-                **quiet,
-            )
-            trainer.fit(job, DataLoader(torch.randint(VOCABULARY, (steps, 2, 4)), batch_size=None))
-            seconds[wrapped] += [b - a for a, b in zip(job.stamps, job.stamps[1:], strict=False)]
-    low = {key: fmean(sorted(values)[: len(values) // 10]) for key, values in seconds.items()}
-    return (
-        f"the callback costs {1e6 * (low[False] - low[True]):.0f} µs a step more than the wrapper"
-    )
 
 
 class _Idler:

@@ -1,4 +1,4 @@
-"""The models. Each returns its own loss for a batch of token ids."""
+"""The models. Each of `MODELS` returns its own loss for a batch of token ids."""
 
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +38,36 @@ class TinyTensors(nn.Module):
         hidden = self.embedding(ids)
         total = torch.stack([layer(hidden) for layer in self.layers]).mean(0)
         return (total - ids.roll(1, 0).unsqueeze(-1) / VOCABULARY).square().mean()
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.main = nn.Sequential(
+            *(*_convolution(inputs, width, 1, 1), nn.ReLU()),
+            *(*_convolution(width, width, 3, stride), nn.ReLU()),
+            *_convolution(width, 4 * width, 1, 1),
+        )
+        reshapes = _convolution(inputs, 4 * width, 1, stride) if inputs != 4 * width else ()
+        self.shortcut = nn.Sequential(*reshapes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(self.main(x) + self.shortcut(x))
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> tuple[nn.Module, ...]:
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+
+
+def resnet50(width: int = 64) -> nn.Module:
+    """It classifies images. At any width it has 161 parameters and 159 buffers."""
+    layers = [*_convolution(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    inputs = width
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for block in range(blocks):
+            layers.append(Bottleneck(inputs, width << stage, 2 if stage and not block else 1))
+            inputs = 4 * width << stage
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 10))
 
 
 VOCABULARY = 256  # the ids that a batch holds; every table is at least this large

@@ -73,8 +73,7 @@ def time_contenders(
 ) -> Timing:
     """On a CPU, a contender's own calls are timed, less the update inside them.
 
-    On a GPU whole steps are, less an unguarded one's: a sync costs most in what it delays. A
-    snapshot's copy is then waited for, not overlapped, so the figure is an upper bound.
+    On a GPU whole steps are, less an unguarded one's: a sync costs most in what it delays.
     """
     runners = {name: Runner(name, model, device) for name in ("none", *names)}
     for _ in range(WARM_UP + steps):
