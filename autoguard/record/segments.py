@@ -14,7 +14,9 @@ from autoguard.record.text import number
 from autoguard.record.types import Decision, Metrics
 
 LEVEL_ROWS = 20  # logged steps whose median is the level of the loss, whatever single batches do
-NOISE_MULTIPLE = 1.5  # of the usual change between rows; the level wanders less than this
+DEAD_ROWS = 3  # last logged losses; one or two that are not finite may be bad batches
+OPENING_ROWS = 3  # first logged losses; their median is where the run began
+NOISE_MULTIPLE = 2  # of the usual change between rows; the level wanders less than this
 RUN_SETBACK = 0.2  # of the loss's scale; the lowest of many levels is a lucky one, so this is wide
 
 
@@ -145,13 +147,20 @@ class LossCurve:
         return now - then > max(NOISE_MULTIPLE * self._noise, share * scale)
 
     def setback(self, after: int) -> str:
-        """Say how the loss ended above its best level since this step, if it clearly did."""
+        """Say how the loss ended above its best level since this step, if it did."""
         levels = self.levels(after)
-        if not levels or not self.is_worse(levels[-1], min(levels), RUN_SETBACK):
+        if not levels:
             return ""
-        if not math.isfinite(levels[-1]):
+        end = levels[-1]
+        if not math.isfinite(max(end, min(self._losses[-DEAD_ROWS:]))):
             return "the loss was not finite at the end"
-        return f"the loss ended at {number(levels[-1])}, above its best of {number(min(levels))}"
+        if self.is_worse(end, min(levels), RUN_SETBACK):
+            return f"the loss ended at {number(end)}, above its best of {number(min(levels))}"
+        # A run can blow up within its first level. So few rows are noisy, so the margin is wider.
+        opening = median_low(self._between(after, None)[:OPENING_ROWS])
+        if self.is_worse((opening + end) / 2, opening, RUN_SETBACK) and math.isfinite(opening):
+            return f"the loss ended at {number(end)}, above the {number(opening)} where it began"
+        return ""
 
     def has_fallen(self, since: int) -> bool:
         """Whether the loss ended clearly below its level at this step."""

@@ -248,8 +248,8 @@ def _value_axis(panel: Panel, traces: Sequence[go.Scatter]) -> dict[str, Any]:
     axis = {"exponentformat": "e", "minexponent": 3, "nticks": 5}
     if (top := values[0]) and all(math.isclose(value, top, rel_tol=FLAT) for value in values):
         # Plotly pads a constant by a whole unit, which would draw a rate of 0.003 as zero.
-        ticks = {"tickvals": [0, top], "ticktext": ["0", number(top)]}
-        return {"range": sorted([0, min(1.5 * abs(top), 1e308) * math.copysign(1, top)]), **ticks}
+        labels = {"tickvals": [0, top], "ticktext": ["0", number(top)]}
+        return {"range": sorted([0, min(1.5 * abs(top), 1e308) * math.copysign(1, top)]), **labels}
     positive = [value for value in values if value > 0]
     if not positive or min(values) < 0:
         return axis

@@ -80,8 +80,9 @@ def test_a_healthy_run_gets_no_advice():
     [
         ([], falling, "clean", []),
         ([], lambda step: 1.0, "clean", []),
+        ([], lambda step: 1 if step < 4 else 9, "troubled", []),
         ([], raised(2, 400), "troubled", []),
-        ([], raised(math.nan, 570), "troubled", []),
+        ([], raised(math.nan, 597), "troubled", []),
         ([at(300, "warn")], falling, "clean", ["settled"]),
         ([SKIP], falling, "rescued", ["settled"]),
         ([SKIP], raised(2, 300, 450), "rescued", ["settled"]),
