@@ -257,23 +257,46 @@ def find_incidents(run: Sequence[Segment]) -> list[Incident]:
     return incidents
 
 
+def standing_remedies(decisions: Sequence[Decision]) -> list[Decision]:
+    """Return the rollbacks and rate cuts that were not taken back."""
+    standing: list[Decision] = []
+    for index, decision in enumerate(decisions):
+        if decision.action in ("rollback", "lower_lr"):
+            standing.append(decision)
+        elif decision.action == "undo_rollback" and (undone := _undone(decision, standing)):
+            del standing[standing.index(undone) :]
+        elif decision.action == "relax" and decision.reason == "no_better" and standing:
+            # After `undo_rollback`, the cut has already gone with its rollback.
+            if standing[-1].action == "lower_lr" and decisions[index - 1].action != "undo_rollback":
+                standing.pop()
+    return standing
+
+
+def _undone(undo: Decision, earlier: Sequence[Decision]) -> Decision | None:
+    """Return the rollback that was undone. If a contest tried several rates, it is the first."""
+    rollbacks = [decision for decision in earlier if decision.action == "rollback"]
+    restored = whole(undo, "restored_steps")
+    matches = [each for each in rollbacks if whole(each, "discarded_steps") == restored]
+    return (matches or rollbacks)[-1] if rollbacks else None
+
+
 def discarded_stretches(decisions: Sequence[Decision]) -> list[Stretch]:
     """Return the stretches that these decisions of one segment threw away."""
     stretches: list[Stretch] = []
-    for decision in decisions:
-        if not decision.applied:
-            continue
-        if decision.action == "undo_rollback" and stretches:
-            stretches[-1].restored = True
-            if lost := whole(decision, "discarded_steps"):  # those of a lower rate that lost
-                stretches.append(Stretch(stretches[-1].end + 1, decision.step, lost))
-        elif decision.action in ("rollback", "stop"):
-            start, steps = whole(decision, "to_step"), whole(decision, "discarded_steps")
-            if start is None:
-                start = decision.step - (steps or 0)
-            if start < decision.step:
-                steps = decision.step - start if steps is None else steps
-                stretches.append(Stretch(start, decision.step, steps))
+    heavy = [
+        d for d in decisions if d.applied and d.action in ("rollback", "undo_rollback", "stop")
+    ]
+    for index, decision in enumerate(heavy):
+        start, steps = whole(decision, "to_step"), whole(decision, "discarded_steps")
+        if decision.action == "undo_rollback":
+            undone = _undone(decision, heavy[:index])
+            for stretch in stretches:
+                stretch.restored |= undone is not None and stretch.end == undone.step
+        if start is None:
+            start = decision.step - (steps or 0)
+        if start < decision.step:
+            steps = decision.step - start if steps is None else steps
+            stretches.append(Stretch(start, decision.step, steps))
     return stretches
 
 

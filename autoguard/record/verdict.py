@@ -11,6 +11,7 @@ from autoguard.record.incidents import (
     batch_name,
     find_incidents,
     measure,
+    standing_remedies,
 )
 from autoguard.record.segments import LossCurve, Segment, lasting_rows
 from autoguard.record.text import count, number, plain
@@ -26,7 +27,10 @@ ORIGINS_NAMED = 3
 # Origins that put the fault in the batch, even if the weights were rolled back as well.
 _IN_THE_DATA = ("bad_input", "ids_out_of_range", "no_targets")
 _NO_LOSS = "The guard was given no loss, so it could not see the run get worse."
-_UNWATCHED = ("no_loss", "clipped_norm", "unchecked_state", "stood_down")  # reasons of a `warn`
+# Reasons of a `warn`: bugs that spoil a run whatever its loss does, and faults that it can survive.
+_BUGS = ("negative_lr", "uncleared_gradients", "unbounded_loss", "lost_updates")
+_FAULTS = (*_BUGS, "non_finite_loss", "non_finite_buffer", "loss_function", "initial_state")
+_UNWATCHED = ("no_loss", "clipped_norm", "unchecked_state", "stood_down")
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ def judge(run: Sequence[Segment], incidents: Sequence[Incident]) -> Verdict:
         ending += "" if last.last_step is None else f" at step {last.last_step:,}"
     if problem := _lasting_problem(run, incidents):
         return Verdict(unwell, "bad", f"{ending}, but it {problem[0]}", problem[1])
+    if bugs := _warnings(last.decisions, _BUGS):
+        return Verdict(unwell, "bad", f"{ending}, but the guard saw a bug", bugs[0].message)
     trouble = count(len(incidents), "incident") if incidents else "no incident"
     changes = [d for incident in incidents for d in incident.decisions if _intervenes(d)]
     if incidents and all(incident.outcome == "observed" for incident in incidents):
@@ -124,12 +130,22 @@ def _advise(
     decisions = [decision for segment in run for decision in segment.decisions]
     rows = lasting_rows(run)
     topics = {
+        "Fault": [f"At step {d.step:,}: {d.message}" for d in _warnings(decisions, _FAULTS)],
         "Rate": [*_rate_advice(decisions, rows, went_well), *_cut_at_the_end(run[-1], rows)],
         "Clipping": _clip_advice(decisions) if went_well else (),
         "Data": _data_advice(incidents),
         "Unwatched": _unwatched(run, decisions, rows),
     }
     return [(label, text) for label, texts in topics.items() for text in texts]
+
+
+def _warnings(decisions: Sequence[Decision], reasons: Sequence[str]) -> list[Decision]:
+    """Return the first warning for each of these reasons."""
+    first: dict[str, Decision] = {}
+    for decision in decisions:
+        if decision.action == "warn" and decision.reason in reasons:
+            first.setdefault(decision.reason, decision)
+    return list(first.values())
 
 
 def _intervenes(decision: Decision) -> bool:
@@ -146,22 +162,10 @@ def _how_it_went(incidents: Sequence[Incident]) -> str:
     return f"{which} began at step {costliest.first_step:,} and cost {costliest.cost}."
 
 
-def _standing(decisions: Sequence[Decision]) -> list[Decision]:
-    """Return the rollbacks and rate cuts that no `undo_rollback` took back."""
-    standing: list[Decision] = []
-    for decision in decisions:
-        if decision.action in ("rollback", "lower_lr"):
-            standing.append(decision)
-        elif decision.action == "undo_rollback":
-            while standing and standing.pop().action != "rollback":
-                pass
-    return standing
-
-
 def _rate_advice(
     decisions: Sequence[Decision], rows: Sequence[Metrics], went_well: bool
 ) -> Iterator[str]:
-    standing = _standing(decisions)
+    standing = standing_remedies(decisions)
     cuts = [d for d in standing if d.action == "lower_lr" and d.lr_before and d.lr_after]
     if not cuts:
         return
@@ -220,7 +224,7 @@ def _data_advice(incidents: Sequence[Incident]) -> Iterator[str]:
     for incident in incidents:
         # Where the weights had to be rolled back or the run stopped, any batch would have failed.
         bad_weights = incident.outcome == "stopped" or any(
-            d.action == "rollback" for d in _standing(incident.decisions)
+            d.action == "rollback" for d in standing_remedies(incident.decisions)
         )
         for skip in (d for d in incident.decisions if d.action == "skip"):
             found = tuple(plain(skip.evidence.get(key)) for key in ("origin", "module", "input"))
@@ -255,8 +259,8 @@ def _place(skip: Decision) -> str:
 def _unwatched(
     run: Sequence[Segment], decisions: Sequence[Decision], rows: Sequence[Metrics]
 ) -> Iterator[str]:
-    warnings = [d for d in decisions if d.action == "warn" and d.reason in _UNWATCHED]
-    yield from dict.fromkeys(warning.message for warning in warnings)
+    warnings = _warnings(decisions, _UNWATCHED)
+    yield from (warning.message for warning in warnings)
     reasons = {warning.reason for warning in warnings}
     if "no_loss" not in reasons and _has_no_loss(run):
         yield _NO_LOSS

@@ -47,6 +47,15 @@ def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
             "settled",
             "41 steps (39 discarded, 1 skipped, 1 held)",
         ),
+        (
+            [
+                ROLLBACK[0],
+                at(111, "rollback", to_step=60, discarded_steps=10),
+                at(132, "undo_rollback", restored_steps=40, discarded_steps=20),
+            ],
+            "settled",
+            "32 steps (30 discarded, 2 held)",
+        ),
         ([at(100, "hold", steps=5)], "settled", "5 steps (held)"),
         (
             [ROLLBACK[0], at(100, "lower_lr"), at(181, "undo_rollback", discarded_steps=80)],

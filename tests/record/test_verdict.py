@@ -137,6 +137,17 @@ def test_a_lower_rate_that_lost_is_no_advice():
     )
 
 
+def test_nor_is_a_cut_that_was_taken_back():
+    back = at(400, "relax", reason="no_better", lr_before=0.01, lr_after=0.1)
+    assert closing_notes(finished(*CUT, back)) == []
+
+
+def test_a_bug_that_the_guard_named_is_repeated_and_the_run_is_not_clean():
+    run = finished(at(9, "warn", reason="uncleared_gradients", evidence={"notice": True}))
+    assert judge(run, find_incidents(run)).status == "troubled"
+    assert notes(run, "Fault") == "At step 9: m"
+
+
 def test_the_clip_norm_that_held():
     assert "2.5" in notes(finished(at(300, "tighten_clip", clip_after=2.5)), "Clipping")
     clips = [at(step, "clip", evidence={"clipped_to": step / 100}) for step in (100, 200, 300)]
