@@ -265,9 +265,9 @@ def standing_remedies(decisions: Sequence[Decision]) -> list[Decision]:
             standing.append(decision)
         elif decision.action == "undo_rollback" and (undone := _undone(decision, standing)):
             del standing[standing.index(undone) :]
-        elif decision.action == "relax" and decision.reason == "no_better" and standing:
-            # After `undo_rollback`, the cut has already gone with its rollback.
-            if standing[-1].action == "lower_lr" and decisions[index - 1].action != "undo_rollback":
+        elif decision.action == "relax" and decision.reason == "no_better":
+            is_gone = decisions[index - 1].action == "undo_rollback"  # with its rollback
+            if not is_gone and standing and standing[-1].action == "lower_lr":
                 standing.pop()
     return standing
 

@@ -206,7 +206,9 @@ def _cut_at_the_end(segment: Segment, rows: Sequence[Metrics]) -> Iterator[str]:
 
 
 def _clip_advice(decisions: Sequence[Decision]) -> Iterator[str]:
-    applied = [d for d in decisions if d.applied]
+    # A clip norm did not hold if a heavier remedy had to follow it.
+    heavier = standing_remedies(decisions)[-1:]
+    applied = [d for d in decisions[decisions.index(heavier[0]) if heavier else 0 :] if d.applied]
     limits = [d.clip_after for d in applied if d.action == "tighten_clip" and d.clip_after]
     clips = [measure(d, "clipped_to") or d.clip_after for d in applied if d.action == "clip"]
     norms = [norm for norm in clips if norm]

@@ -111,6 +111,7 @@ class _Reader:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.field, self.best = cache(self._field), cache(self._best)
+        self.shortened = cache(self._shortened)
 
     def lines(self, text: str) -> Iterator[_Line]:
         totals: Counter[int] = Counter()
@@ -122,14 +123,11 @@ class _Reader:
             prose, end, has_value = "", 0, False
             for match in _PAIR.finditer(line):
                 name, value, total, done, done_of = match.groups("")
-                if not has_value:  # "Test: 3" marks the line, but "val_acc=0.9" only itself
-                    prose += f" {line[end : match.start()]} {name if value.isdigit() else ''}"
+                if not has_value:  # "Test: 3" and "Val acc 0.9" mark the line; "val_acc=0.9" not
+                    prose += f" {line[end : match.start()]} "
+                    prose += name if value.isdigit() or " " in name else ""
                 end = match.end()
-                if (
-                    not self.field(name)
-                    and self.field(last := name.rpartition(" ")[2]) in _COUNTERS
-                ):
-                    name = name if " per " in f" {name}" else last  # "Running step 10"
+                name = self.shortened(name)
                 if field := self.field(name):
                     cells.setdefault(name, value)
                     has_value = has_value or field in ("loss", "grad_norm")
@@ -150,6 +148,12 @@ class _Reader:
         fields = sorted((f for f in fits if fits[f] is not None), key=lambda f: fits[f] != -1)
         return "epoch" if is_epoch(name) and fits["step"] != -1 else "".join(fields[:1])
 
+    def _shortened(self, name: str) -> str:
+        """Drop the words before a counter, as in "Running step 10" but not "time per step 10"."""
+        *others, last = name.split(" ")
+        is_counter = self.field(last) in _COUNTERS and "per" not in others
+        return last if is_counter and not self.field(name) else name
+
     def _best(self, field: str, names: tuple[str, ...]) -> str:
         fitting = (name for name in names if self.field(name) == field)
         return min(fitting, key=lambda n: rank(field, n, self._options[field]) or 0, default="")
@@ -166,10 +170,8 @@ def _without_redraws(lines: list[_Line], reader: _Reader) -> list[_Line]:
         is_stale = line.is_bar and line.cells.get(PROGRESS) == "0"
         if not has_own_step and (is_other_loop or is_stale):
             continue
-        is_redrawn = rows and all(
-            line.cells[name] == rows[-1].cells[name] for name in line.counters
-        )
-        if line.is_bar and line.counters and is_redrawn:
+        same = (line.cells[name] == row.cells[name] for row in rows[-1:] for name in line.counters)
+        if rows and line.is_bar and line.counters and all(same):
             rows.pop()
         rows.append(line)
     return rows
@@ -184,11 +186,12 @@ def _borrow(rows: list[_Line], name: str, field: str, found: list[tuple[int, str
     leads = any(0 < edges[0] - place <= reach for place in places)
     comes_first = leads or not any(0 < place - edges[-1] <= reach for place in places)
     cells = {}
-    for index, (before, own, after) in enumerate(
-        zip([0, *edges], edges, [*edges[1:], math.inf], strict=False)
-    ):
+    bounds = [0, *edges, math.inf]
+    for index, own in enumerate(edges):
         nearest = bisect_left(places, own) - comes_first
-        if 0 <= nearest < len(places) and (field == "epoch" or before < places[nearest] < after):
+        if not 0 <= nearest < len(places):
+            continue
+        if field == "epoch" or bounds[index] < places[nearest] < bounds[index + 2]:
             cells[index] = found[nearest][1]
     if field == "step" and len(set(cells.values())) < OWN_STEPS * len(rows):
         return

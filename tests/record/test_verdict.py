@@ -153,6 +153,7 @@ def test_the_clip_norm_that_held():
     clips = [at(step, "clip", evidence={"clipped_to": step / 100}) for step in (100, 200, 300)]
     assert "about 2," in notes(finished(*clips), "Clipping")
     assert not notes(finished(clips[0]), "Clipping")
+    assert not notes(finished(at(290, "tighten_clip", clip_after=2.5), *CUT), "Clipping")
 
 
 def test_the_batches_to_look_at():

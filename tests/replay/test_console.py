@@ -131,6 +131,7 @@ STYLES = {
     "epochs in brackets": ("Epoch [{e}/5], Step [{i}/10], Loss: {loss}\n", "", ""),
     "a step inside the name": ("Training loss (for one batch) at step {n}: {loss}\n", "", ""),
     "a step after its number": ("Average loss after {n} iterations: {loss}\n", "", ""),
+    "a score first": ("it {n} Train acc 0.5 loss {loss}\n", "it {n} Val acc 0.5 loss 0.2\n", ""),
     "no spaces": ("Epoch-{e},Iter{i},Loss:{loss}\n", "", ""),
     "a score like a counter": (
         " [==>..]  Step: 52ms | Tot: 1s2ms | Loss: {loss} | Acc: 10.156% (1/{i}) {n}/40 \r",
