@@ -4,85 +4,79 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.rescue.cases import CASES, FAILING, HEALTHY
-from benchmarks.rescue.contenders import ABLATIONS, CONTENDERS, PEERS
-from benchmarks.rescue.report import tables
-from benchmarks.rescue.report.grid import Grid
-from benchmarks.rescue.runner import HELD_OUT_SEEDS, TUNING_SEEDS, run_grid
+from benchmarks.rescue import classic, kinds, report
+from benchmarks.rescue.contenders import CONTENDERS, OURS, PEERS
+from benchmarks.rescue.families import FAMILIES
+from benchmarks.rescue.pools import SIZE, Selection
+from benchmarks.rescue.runner import run_pool
 from benchmarks.rescue.scoring import Result
 
-GROUPS = {
-    "failing": [case.name for case in FAILING],
-    "healthy": [case.name for case in HEALTHY],
-    "peers": list(PEERS),
-    "ablations": list(ABLATIONS),
-}
-MOST_SCORES_IN_A_ROW = 12  # past this, the terminal gets means
+KINDS = {kind.name for kind in kinds.FAILING + kinds.HEALTHY} | {*classic.FAILING, *classic.HEALTHY}
+GROUPS = {"all": list(CONTENDERS), "ours": list(OURS), "peers": list(PEERS)}
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.rescue", description="Compare guards on real training runs."
     )
-    for flag, choices in {
-        "--cases": ["failing", "healthy", *CASES],
-        "--contenders": ["peers", "ablations", *CONTENDERS],
-    }.items():
-        parser.add_argument(
-            flag,
-            nargs="+",
-            choices=choices,
-            default=choices[2:],
-            metavar="NAME",
-            help=f"any of {', '.join(choices)} (default: all)",
-        )
     parser.add_argument(
-        "--seeds",
-        nargs="+",
-        type=int,
-        default=HELD_OUT_SEEDS,
-        help=f"default: the held-out {HELD_OUT_SEEDS}; tune only on {TUNING_SEEDS}",
+        "--pool",
+        default="quick",
+        help="quick (default), tune, classic, classic-SEED, or fresh-N, which is only to report",
     )
+    parser.add_argument(
+        "--size", type=int, help=f"failing draws, and as many healthy ones (default: {SIZE})"
+    )
+    for flag, choices, default in (
+        ("--contenders", [*GROUPS, *CONTENDERS], ["ours"]),
+        ("--kinds", ["failing", "healthy", "gradual", *sorted(KINDS)], []),
+        ("--families", list(FAMILIES), []),
+    ):
+        text = f"any of {', '.join(choices)} (default: {default[0] if default else 'all'})"
+        parser.add_argument(
+            flag, nargs="+", choices=choices, default=default, metavar="NAME", help=text
+        )
+    parser.add_argument("--indices", nargs="+", type=int, default=[], help="only these draws")
     parser.add_argument("--workers", type=int, default=1, help="processes, of one thread each")
-    parser.add_argument("--verbose", action="store_true", help="print autoguard's decisions")
+    parser.add_argument("--verbose", action="store_true", help="print each run and its decisions")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every result here")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write tables and a plot here")
-    return parser.parse_args()
-
-
-def expand(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(each for name in names for each in GROUPS.get(name, [name])))
+    return parser
 
 
 def show_progress(result: Result, verbose: bool) -> None:
-    line = f"{result.case.name} {result.contender} seed {result.seed}"
-    line += f": {tables.marked_score(result)} in {result.run.seconds:.1f} s"
     if not verbose:
         if sys.stderr.isatty():
-            print(f"\033[K{line}", end="\r", file=sys.stderr)
+            print(f"\033[K{result.contender} {result.case}", end="\r", file=sys.stderr)
         return
-    if not result.case.healthy:
-        line += f"; unguarded fails at step {result.failure_step}"
-    print(line, flush=True)
-    for each in result.run.decisions:
+    case, job, run = result.case, result.case.job, result.run
+    print(report.describe(result))
+    print(f"  rate {case.sound_rate:.3g}, peak {case.peak_rate:.3g}; {job.schedule}; {job.event}")
+    print(f"  {run.recomputes:g} extra passes; lead {result.lead}; {run.seconds:.1f} s")
+    for each in run.decisions:
         print(f"  {each.step:4} {each.action} ({each.reason}): {each.message}")
+    sys.stdout.flush()
 
 
 def main() -> None:
-    args = parse_arguments()
+    parser = make_parser()
+    args = parser.parse_args()
+    try:
+        selection = Selection(args.pool, args.size, args.kinds, args.families, args.indices)
+    except ValueError as error:
+        parser.error(str(error))
+    names = dict.fromkeys(each for name in args.contenders for each in GROUPS.get(name, [name]))
     results = []
-    for result in run_grid(expand(args.cases), expand(args.contenders), args.seeds, args.workers):
+    for result in run_pool(selection, list(names), args.workers):
         show_progress(result, args.verbose)
         results.append(result)
-    grid = Grid(results)
-    if len(grid.contenders) * len(grid.seeds) <= MOST_SCORES_IN_A_ROW:
-        print(tables.render(tables.seed_scores(grid)), tables.LEGEND, sep="\n")
-    else:
-        print(tables.render(tables.mean_scores(grid, grid.cases, grid.contenders)))
-    print("\n" + tables.render(tables.totals(grid, grid.contenders)))
+    if not results:
+        sys.exit(f"no confirmed draw of the pool {args.pool} passes the filters")
+    print(report.summary(results))
+    if args.json:
+        report.write_json(results, args.json)
     if args.report:
-        from benchmarks.rescue.report.page import write_report  # matplotlib is slow to import
-
-        write_report(grid, args.report)
+        report.write_report(results, args.pool, args.report)
 
 
 if __name__ == "__main__":

@@ -1,76 +1,69 @@
-"""Keeps finished runs on disk, under a key that changes when their outcome could."""
+"""Keeps finished runs on disk, in the folder that `AUTOGUARD_BENCH_CACHE` names."""
 
-import ast
 import hashlib
-import inspect
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from benchmarks.rescue.contenders.guard import Decision, Guard
+from benchmarks.rescue.samples import Samples
 from benchmarks.rescue.training import Curve, Run, train
 from benchmarks.rescue.workloads.job import Job
 
-PACKAGE = Path(__file__).parent
-DIRECTORY = PACKAGE.parent / ".cache"
-# Not cases.py: the job's fields stand for it, so editing one case leaves the others cached.
-SHARED_SOURCES = [
-    PACKAGE / "training.py",
-    PACKAGE / "contenders" / "guard.py",
-    *sorted((PACKAGE / "workloads").glob("*.py")),
-]
-
-
-def cached_train(job: Job, guard_type: type[Guard], seed: int) -> Run:
-    if not guard_type.cacheable:
-        return train(job, guard_type, seed)
-    path = DIRECTORY / f"{_key(job, guard_type, seed)}.json"
-    if path.exists():
-        return _parse(path.read_text())
-    run = train(job, guard_type, seed)
-    DIRECTORY.mkdir(exist_ok=True)
-    # Another process may be reading the cache, and must never see half a file.
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(asdict(run)))
-    draft.replace(path)
-    return run
-
-
-def _parse(text: str) -> Run:
-    fields = json.loads(text)
-    fields["curve"] = Curve(**fields["curve"])
-    fields["decisions"] = [Decision(**decision) for decision in fields["decisions"]]
-    return Run(**fields)
-
-
-def _key(job: Job, guard_type: type[Guard], seed: int) -> str:
-    parts = [
-        type(job).__name__,
-        # Functions go by name, since their `repr` holds an address.
-        {name: getattr(value, "__name__", value) for name, value in vars(job).items()},
-        guard_type.__name__,
-        seed,
-        [_code(path) for path in (*SHARED_SOURCES, Path(inspect.getfile(guard_type)))],
-        sys.version_info[:3],  # the text ships with Python
-        [_version(name) for name in ("torch", "scikit-learn", guard_type.package) if name],
-    ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
+# Raise it when a change to the code alters the run of an unchanged job: the key holds the job's
+# fields and the names of its functions, but not their source.
+VERSION = 1
+DEFAULT_FOLDER = Path(__file__).parent.parent / ".cache"
 
 _version = cache(version)
 
 
-@cache
-def _code(path: Path) -> str:
-    """Hash a file without its layout, comments, docstrings and imports."""
-    tree = ast.parse(path.read_text())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            if ast.get_docstring(node) is not None:
-                del node.body[0]
-            node.body = [s for s in node.body if not isinstance(s, ast.Import | ast.ImportFrom)]
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()
+def cached_train(job: Job, guard_type: type[Guard] = Guard) -> Run:
+    if not guard_type.cacheable:
+        return train(job, guard_type)
+    packages = [_version(name) for name in ("scikit-learn", guard_type.package) if name]
+    return cached([job, guard_type, packages], lambda: train(job, guard_type))
+
+
+def cached(recipe: object, make: Callable[[], Run]) -> Run:
+    """Read the run that `recipe` describes, or make and keep it."""
+    # Python's version counts because the text ships with it.
+    text = json.dumps([VERSION, sys.version_info[:3], _version("torch"), recipe], default=_plain)
+    folder = Path(os.environ.get("AUTOGUARD_BENCH_CACHE") or DEFAULT_FOLDER)
+    path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.npz"
+    if path.exists():
+        return _read(path)
+    run = make()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Another process may be reading the cache, and must never see half a file.
+    draft = path.with_suffix(f".{os.getpid()}.npz")
+    _write(run, draft)
+    draft.replace(path)
+    return run
+
+
+def _plain(value: Any) -> object:
+    return value.__name__ if callable(value) else [type(value).__name__, vars(value)]
+
+
+def _write(run: Run, path: Path) -> None:
+    fields = {**vars(run), "decisions": [asdict(each) for each in run.decisions]}
+    curve, samples = fields.pop("curve"), fields.pop("samples")
+    np.savez(path, fields=json.dumps(fields), **vars(curve), **(vars(samples) if samples else {}))
+
+
+def _read(path: Path) -> Run:
+    with np.load(path) as file:
+        arrays = dict(file)
+    fields = json.loads(arrays.pop("fields").item())
+    fields["decisions"] = [Decision(**decision) for decision in fields["decisions"]]
+    curve = Curve(**{name: arrays.pop(name).tolist() for name in vars(Curve())})
+    return Run(**fields, curve=curve, samples=Samples(**arrays) if arrays else None)

@@ -1,39 +1,30 @@
-"""Runs a grid of cases, contenders and seeds."""
+"""Runs contenders on the draws of a pool."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
+from functools import partial
+from itertools import chain
 
 from benchmarks.rescue.cache import cached_train
-from benchmarks.rescue.cases import CASES
-from benchmarks.rescue.contenders import AUTOGUARD, CONTENDERS, UNGUARDED
-from benchmarks.rescue.scoring import Result
-
-TUNING_SEEDS = (0, 1, 2)
-HELD_OUT_SEEDS = (200, 201, 202)
+from benchmarks.rescue.contenders import CONTENDERS
+from benchmarks.rescue.pools import Selection
+from benchmarks.rescue.scoring import Case, Draw, Result
 
 
-def run_one(case: str, contender: str = AUTOGUARD, seed: int = 0) -> Result:
-    """Train, or read from the cache. The per-step numbers are in `result.run.curve`."""
-    chosen, no_guard = CASES[case], CONTENDERS[UNGUARDED]
-    return Result(
-        case=chosen,
-        contender=contender,
-        seed=seed,
-        run=cached_train(chosen.job, CONTENDERS[contender], seed),
-        unguarded=cached_train(chosen.job, no_guard, seed),
-        reference=cached_train(chosen.reference, no_guard, seed),
-    )
+def run_one(draw: Draw, contender: str) -> Result:
+    return Result(draw, contender, cached_train(draw.case.job, CONTENDERS[contender]))
 
 
-def run_grid(
-    cases: Sequence[str], contenders: Sequence[str], seeds: Sequence[int], workers: int = 1
-) -> Iterator[Result]:
-    """Yield the results case by case, as they finish."""
-    # Seeds vary fastest, so that two workers seldom train the same reference at once.
-    columns = zip(*product(cases, contenders, seeds), strict=True)
+def _run_slot(selection: Selection, contenders: Sequence[str], cases: list[Case]) -> list[Result]:
+    draw = selection.confirm(cases)
+    return [run_one(draw, name) for name in contenders] if draw else []
+
+
+def run_pool(selection: Selection, contenders: Sequence[str], workers: int = 1) -> Iterator[Result]:
+    """Yield the results draw by draw, as they finish."""
+    run = partial(_run_slot, selection, contenders)
     if workers == 1:
-        yield from map(run_one, *columns)
+        yield from chain.from_iterable(map(run, selection.slots()))
         return
     with ProcessPoolExecutor(workers) as pool:
-        yield from pool.map(run_one, *columns)
+        yield from chain.from_iterable(pool.map(run, selection.slots()))

@@ -1,4 +1,4 @@
-"""One run: a job, a guard and a seed."""
+"""One run: a job under a guard."""
 
 import hashlib
 import math
@@ -7,10 +7,12 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.rescue.contenders.guard import Decision, Guard, Stopped
-from benchmarks.rescue.workloads.job import STEPS, Job, Learner, Training
+from benchmarks.rescue.samples import Sampler, Samples
+from benchmarks.rescue.workloads.job import Job
+from benchmarks.rescue.workloads.tasks import Learner, Loss
 
 
 @dataclass(frozen=True)
@@ -20,12 +22,14 @@ class Curve:
     Attributes:
         loss: The training loss.
         grad_norm: The gradient norm: unscaled, and before any clipping.
-        lr: The rate that the optimizer really stepped with; 0 when it did not step.
+        lr: The scheduled rate.
+        risk: The guard's risk after the step. Empty for a guard that has none.
     """
 
     loss: list[float] = field(default_factory=list)
     grad_norm: list[float] = field(default_factory=list)
     lr: list[float] = field(default_factory=list)
+    risk: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -35,33 +39,58 @@ class Run:
     stopped: bool
     weights_hash: str
     seconds: float  # of CPU time, which a busy machine distorts less than the clock
+    recomputes: float  # forward passes that the guard asked for, averaged over the learners
     curve: Curve
     decisions: list[Decision]
+    samples: Samples | None  # of an unguarded run only
 
 
-def train(job: Job, guard_type: type[Guard], seed: int) -> Run:
+class _Counter:
+    """Hands the guard the present batch's loss, and counts how often it asks."""
+
+    loss: Loss
+    calls = 0
+
+    def __call__(self) -> Tensor:
+        self.calls += 1
+        return self.loss()
+
+
+def train(job: Job, guard_type: type[Guard]) -> Run:
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # its set-up costs more than it saves at these sizes
-    torch.manual_seed(seed)
-    training = job.start(seed)
-    initial = training.validate()
-    curve = Curve()
-
-    def record_lr(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        curve.lr[-1] = float(optimizer.param_groups[0]["lr"])
-
-    first_learner, *other_learners = training.learners
-    first_learner.optimizer.register_step_pre_hook(record_lr)
+    torch.manual_seed(job.seed)
+    task = job.family.task(job)
+    initial = task.validate()
+    first_learner, *other_learners = task.learners
     first = guard_type(first_learner)
     guards = [first, *(guard_type(learner, first) for learner in other_learners)]
+    sampler = Sampler(first_learner.optimizer) if guard_type is Guard else None
+    curve, recompute = Curve(), _Counter()
+
+    def take_step(step: int) -> None:
+        if sampler:
+            sampler.step = step
+        curve.lr.append(job.lr * job.rate_factor(step))
+        for guard, recompute.loss in zip(guards, task.losses(step), strict=True):
+            learner, loss = guard.learner, recompute.loss()
+            learner.optimizer.zero_grad()
+            (learner.scaler.scale(loss) if learner.scaler else loss).backward()
+            if guard is first:
+                curve.loss.append(loss.item())
+                curve.grad_norm.append(_gradient_norm(learner))
+            guard.step(loss, recompute)
+            learner.scheduler.step()
+        if (risk := first.risk) is not None:
+            curve.risk.append(risk)
 
     started, stopped = time.process_time(), False
     try:
         with warnings.catch_warnings():
             # A skipped first step looks to the scheduler like a call out of order.
             warnings.filterwarnings("ignore", message=r".*lr_scheduler\.step\(\)")
-            for step in range(STEPS):
-                _step(training, guards, step, curve)
+            for step in range(job.steps):
+                take_step(step)
     except Stopped:
         stopped = True
     finally:
@@ -69,38 +98,26 @@ def train(job: Job, guard_type: type[Guard], seed: int) -> Run:
             guard.close()
     return Run(
         initial=initial,
-        final=training.validate(),
+        final=task.validate(),
         stopped=stopped,
-        weights_hash=_hash_weights(training.learners),
+        weights_hash=hash_weights(task.model),
         seconds=time.process_time() - started,
+        recomputes=recompute.calls / len(guards),
         curve=curve,
         decisions=first.decisions,
+        samples=sampler.finish() if sampler else None,
     )
 
 
-def _step(training: Training, guards: list[Guard], step: int, curve: Curve) -> None:
-    for guard, loss in zip(guards, training.losses(step), strict=True):
-        learner = guard.learner
-        learner.optimizer.zero_grad()
-        (learner.scaler.scale(loss) if learner.scaler else loss).backward()
-        if guard is guards[0]:
-            _record(curve, learner, loss)
-        guard.step(loss)
-        learner.scheduler.step()
-
-
-def _record(curve: Curve, learner: Learner, loss: Tensor) -> None:
+def _gradient_norm(learner: Learner) -> float:
     parameters = learner.optimizer.param_groups[0]["params"]
     norm = torch.cat([p.grad.flatten() for p in parameters if p.grad is not None]).norm().item()
     scale = learner.scaler.get_scale() if learner.scaler else 1.0
-    curve.loss.append(loss.item())
-    curve.grad_norm.append(norm / scale if scale else math.nan)
-    curve.lr.append(0.0)
+    return norm / scale if scale else math.nan
 
 
-def _hash_weights(learners: list[Learner]) -> str:
+def hash_weights(model: nn.Module) -> str:
     digest = hashlib.sha256()
-    for learner in learners:
-        for tensor in learner.model.state_dict().values():
-            digest.update(tensor.numpy().tobytes())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()

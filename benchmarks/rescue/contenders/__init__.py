@@ -4,16 +4,14 @@ from benchmarks.rescue.contenders import ours, peers, rules
 from benchmarks.rescue.contenders.guard import Guard
 
 UNGUARDED = "none"
-AUTOGUARD = "autoguard"
+OURS: dict[str, type[Guard]] = {
+    "autoguard": ours.AutoGuard,
+    "autoguard_loss": ours.AutoGuardLossAlone,
+}
 PEERS: dict[str, type[Guard]] = {
     "clip_skip": rules.ClipAndSkip,
     "zclip": peers.ZClip,
     "six_sigma": rules.SixSigma,
     "arc": peers.Arc,
 }
-ABLATIONS: dict[str, type[Guard]] = {
-    "no_norm_trend": ours.NoNormTrend,
-    "no_loss_variance": ours.NoLossVariance,
-    "no_update_size": ours.NoUpdateSize,
-}
-CONTENDERS = {UNGUARDED: Guard, **PEERS, AUTOGUARD: ours.AutoGuard, **ABLATIONS}
+CONTENDERS = {UNGUARDED: Guard, **PEERS, **OURS}

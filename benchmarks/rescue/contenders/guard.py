@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
 
-from benchmarks.rescue.workloads.job import Learner
+from benchmarks.rescue.workloads.tasks import Learner, Loss
 
 
 class Stopped(Exception):
@@ -24,6 +25,7 @@ class Guard:
 
     package: str | None = None  # the installed distribution behind it, for the cache key
     cacheable = True
+    risk: float | None = None
 
     def __init__(self, learner: Learner, first: "Guard | None" = None) -> None:
         """`first` is the guard of the run's first learner, when this one is a later learner."""
@@ -34,17 +36,25 @@ class Guard:
         """Look at the true gradients, perhaps clip them, and say whether to apply them."""
         return True
 
-    def step(self, loss: Tensor) -> None:
+    def step(self, loss: Tensor, recompute: Loss) -> None:
         """Do everything between the backward pass and the scheduler's step."""
         optimizer, scaler = self.learner.optimizer, self.learner.scaler
-        if scaler is None:
-            if self.allows(loss):
-                optimizer.step()
-            return
-        scaler.unscale_(optimizer)
+        if scaler:
+            scaler.unscale_(optimizer)
         if self.allows(loss):
+            self.apply()
+        if scaler:
+            scaler.update()
+
+    def apply(self) -> None:
+        """Clip as the user would, and update."""
+        optimizer, scaler = self.learner.optimizer, self.learner.scaler
+        if self.learner.clip:
+            clip_grad_norm_(optimizer.param_groups[0]["params"], self.learner.clip)
+        if scaler:
             scaler.step(optimizer)
-        scaler.update()
+        else:
+            optimizer.step()
 
     def close(self) -> None:
         pass

@@ -1,22 +1,21 @@
-"""autoguard with its defaults, and with one of its signals switched off."""
+"""autoguard with its defaults, in its two ways of use."""
 
-import importlib
 import logging
 from typing import Any
 
 from torch import Tensor
 
 from benchmarks.rescue.contenders.guard import Decision, Guard, Stopped
-from benchmarks.rescue.workloads.job import Learner
-
-PREDICTOR = "autoguard.predict.predictor"
+from benchmarks.rescue.workloads.tasks import Learner, Loss
 
 
 class AutoGuard(Guard):
+    """May evaluate the batch again."""
+
     cacheable = False  # it is the code under test
 
     def __init__(self, learner: Learner, first: Guard | None = None) -> None:
-        from autoguard import GuardConfig, GuardedOptimizer
+        from autoguard import GuardedOptimizer
 
         super().__init__(learner, first)
         # The runner prints the decisions itself, under the name of their run.
@@ -24,7 +23,7 @@ class AutoGuard(Guard):
         if isinstance(first, AutoGuard):
             options = {"share_with": first.optimizer}
         else:
-            options = {"config": GuardConfig(), "on_decision": self._record}
+            options = {"on_decision": self._record}
         self.optimizer = GuardedOptimizer(
             learner.optimizer, learner.model, scaler=learner.scaler, **options
         )
@@ -34,42 +33,29 @@ class AutoGuard(Guard):
             Decision(decision.step, str(decision.action), str(decision.reason), decision.message)
         )
 
-    def step(self, loss: Tensor) -> None:
+    def arguments(self, loss: Tensor, recompute: Loss) -> dict[str, Any]:
+        return {"loss": loss, "recompute": recompute}
+
+    def step(self, loss: Tensor, recompute: Loss) -> None:
         from autoguard import TrainingDiverged
 
-        scaler = self.learner.scaler
+        scaler, arguments = self.learner.scaler, self.arguments(loss, recompute)
         try:
+            if self.learner.clip:
+                self.optimizer.clip_grad_norm_(self.learner.clip)
             if scaler is None:
-                self.optimizer.step(loss=loss)
+                self.optimizer.step(**arguments)
             else:
-                scaler.step(self.optimizer, loss=loss)
+                scaler.step(self.optimizer, **arguments)
                 scaler.update()
         except TrainingDiverged as error:
             raise Stopped from error
-
-
-class Ablation(AutoGuard):
-    signal: str
-
-    def __init__(self, learner: Learner, first: Guard | None = None) -> None:
-        self.predictor = importlib.import_module(PREDICTOR)
-        self.signals = self.predictor.SIGNALS
-        if first is None and self.signal not in self.signals:
-            raise ValueError(f"autoguard has no signal {self.signal!r} to switch off")
-        self.predictor.SIGNALS = self.signals - {self.signal}
-        super().__init__(learner, first)
+        self.risk = self.optimizer.risk
 
     def close(self) -> None:
-        self.predictor.SIGNALS = self.signals
+        self.optimizer.close()
 
 
-class NoNormTrend(Ablation):
-    signal = "norm_trend"
-
-
-class NoLossVariance(Ablation):
-    signal = "loss_variance"
-
-
-class NoUpdateSize(Ablation):
-    signal = "update_size"
+class AutoGuardLossAlone(AutoGuard):
+    def arguments(self, loss: Tensor, recompute: Loss) -> dict[str, Any]:
+        return {"loss": loss}

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from benchmarks.rescue.contenders.guard import Guard
-from benchmarks.rescue.workloads.job import Learner
+from benchmarks.rescue.workloads.tasks import Learner, Loss
 
 
 class ZClip(Guard):
@@ -37,16 +37,13 @@ class Arc(Guard):
             verbose=False,
         )
 
-    def step(self, loss: Tensor) -> None:
+    def step(self, loss: Tensor, recompute: Loss) -> None:
         # The controller unscales the gradients, and updates the scaler when it skips.
         if self.controller.step(loss).should_skip:
             return
-        optimizer, scaler = self.learner.optimizer, self.learner.scaler
-        if scaler is None:
-            optimizer.step()
-        else:
-            scaler.step(optimizer)
-            scaler.update()
+        self.apply()
+        if self.learner.scaler:
+            self.learner.scaler.update()
 
     def close(self) -> None:
         self.controller.close()

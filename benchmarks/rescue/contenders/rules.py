@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from benchmarks.rescue.contenders.guard import Guard
-from benchmarks.rescue.workloads.job import Learner
+from benchmarks.rescue.workloads.tasks import Learner
 
 
 class ClipAndSkip(Guard):

@@ -1,11 +1,11 @@
-"""Real data that ships inside Python and scikit-learn. The splits do not depend on the seed."""
+"""Data that ships inside Python and scikit-learn. Nothing here depends on a run's seed."""
 
 from dataclasses import dataclass
 from functools import cache
 from pydoc_data.topics import topics
 
 import torch
-from sklearn.datasets import load_diabetes, load_digits
+from sklearn.datasets import load_diabetes, load_digits, make_friedman1
 from torch import Tensor
 
 Batch = tuple[Tensor, Tensor]
@@ -14,6 +14,7 @@ ALPHABET = 64  # ASCII from the space to the underscore: capitals, digits and pu
 CONTEXT = 16  # characters in one example
 TEXT_VALIDATION_ROWS = 1024
 VALIDATION_SHARE = 0.25
+PIXEL_NOISE = 0.2  # standard deviation, on pixels from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,17 @@ def text() -> Dataset:
     return _split(rows[:, :-1], rows[:, 1:], TEXT_VALIDATION_ROWS)
 
 
+@cache
+def short_text() -> Dataset:
+    """Half the context, since a recurrent net pays for each position in turn."""
+    whole, half = text(), CONTEXT // 2
+    train, validation = (
+        (inputs.reshape(-1, half), targets.reshape(-1, half))
+        for inputs, targets in (whole.train, whole.validation)
+    )
+    return Dataset(train, validation)
+
+
 def _digits(classes: int) -> Dataset:
     pixels, labels = load_digits(n_class=classes, return_X_y=True)
     return _split(torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(labels))
@@ -54,6 +66,18 @@ def _digits(classes: int) -> Dataset:
 def digits() -> Dataset:
     """Handwritten digits, as rows of 64 pixels from 0 to 1."""
     return _digits(10)
+
+
+@cache
+def noisy_digits() -> Dataset:
+    """Many noisy copies of each digit, so that a long run cannot learn its rows by heart."""
+    generator = torch.Generator().manual_seed(0)
+
+    def copies(batch: Batch, count: int) -> Batch:
+        pixels, labels = batch[0].repeat(count, 1), batch[1].repeat(count)
+        return pixels + PIXEL_NOISE * torch.randn(pixels.shape, generator=generator), labels
+
+    return Dataset(copies(digits().train, 48), copies(digits().validation, 4))
 
 
 @cache
@@ -83,3 +107,23 @@ def diabetes_large_targets() -> Dataset:
 @cache
 def diabetes_small_targets() -> Dataset:
     return _diabetes(0.003)
+
+
+def _friedman(mean: float, deviation: float) -> Dataset:
+    inputs, targets = (
+        torch.tensor(array, dtype=torch.float32)
+        for array in make_friedman1(16384, noise=1.0, random_state=0)
+    )
+    targets = mean + deviation * (targets - targets.mean()) / targets.std()
+    return _split((inputs - inputs.mean(0)) / inputs.std(0), targets[:, None], 2048)
+
+
+@cache
+def friedman() -> Dataset:
+    """A smooth function of ten features, plus noise. Features and targets are standardised."""
+    return _friedman(0, 1)
+
+
+@cache
+def friedman_unscaled() -> Dataset:
+    return _friedman(300, 200)

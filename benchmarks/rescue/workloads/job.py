@@ -1,48 +1,54 @@
-"""What the training loop needs from a workload."""
+"""The recipe of one run."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
-STEPS = 600
+from benchmarks.rescue.workloads.data import Dataset
+from benchmarks.rescue.workloads.events import Event
+from benchmarks.rescue.workloads.schedules import Schedule
 
 
 @dataclass(frozen=True)
-class Learner:
-    """One model and what updates it. A GAN has two."""
+class Family:
+    """An objective and a model. Give it named functions only: their names are its cache key.
 
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    scheduler: LRScheduler
-    scaler: torch.amp.GradScaler | None = None
+    Attributes:
+        task: A subclass of `Task`.
+        model: Takes the job's width and depth.
+        loss: Of outputs and targets, for a supervised task.
+    """
 
-
-class Training(Protocol):
-    """The live state of one run."""
-
-    learners: list[Learner]
-
-    def losses(self, step: int) -> Iterator[Tensor]:
-        """Yield one loss for each learner. Each is applied before the next is computed."""
-        ...
-
-    def validate(self) -> float:
-        """Measure the present weights on held-out data. Lower is better."""
-        ...
+    name: str
+    task: Callable[["Job"], Any]
+    data: Callable[[], Dataset]
+    model: Callable[[int, int], nn.Module]
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
-class Job(Protocol):
-    """A recipe for a run. Its fields are its cache key, so give it named functions only."""
+@dataclass(frozen=True)
+class Job:
+    """Everything that decides the outcome of an unguarded run.
 
-    def start(self, seed: int) -> Training: ...
+    Attributes:
+        optimizer: A key of `OPTIMIZERS`.
+        clip: The norm at which the user clips gradients, if at all.
+    """
 
+    family: Family
+    optimizer: str
+    lr: float
+    schedule: Schedule
+    steps: int
+    width: int
+    depth: int
+    batch_size: int
+    clip: float | None = None
+    event: Event = field(default_factory=Event)
+    fp16: bool = False
+    seed: int = 0
 
-def generators(seed: int, count: int) -> list[torch.Generator]:
-    """Make random streams that no guard can rewind or use up, unlike the global one."""
-    root = torch.Generator().manual_seed(seed)
-    seeds = torch.randint(2**31, (count,), generator=root).tolist()
-    return [torch.Generator().manual_seed(each) for each in seeds]
+    def rate_factor(self, step: int) -> float:
+        return self.schedule.factor(step) * self.event.rate_factor(step)

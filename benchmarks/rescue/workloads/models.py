@@ -1,82 +1,123 @@
-"""Small models: the whole suite has to run in minutes on one core."""
+"""Tiny models, each made from a width and a depth: a run has to take about a second."""
 
+import copy
 import math
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.rescue.workloads.data import ALPHABET, CONTEXT
+from benchmarks.rescue.workloads.data import ALPHABET, CONTEXT, digits
 
-WIDTH = 32
+PIXELS, CLASSES, FEATURES = 64, 10, 10
 HEADS = 2
-DEPTH = 2
+LATENT = 8  # dimensions of the VAE's code
+NOISE = 16  # dimensions of the GAN's input
+PRETRAINING_STEPS = 400
 
 
-def mlp() -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
-    )
+def _stack(
+    inputs: int, width: int, depth: int, outputs: int, activation: type[nn.Module] = nn.ReLU
+) -> nn.Sequential:
+    layers = []
+    for _ in range(depth):
+        layers += [nn.Linear(inputs, width), activation()]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
 
-def batchnorm_mlp() -> nn.Module:
-    return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))
+def mlp(width: int, depth: int) -> nn.Module:
+    return _stack(PIXELS, width, depth, CLASSES)
 
 
-def cnn() -> nn.Module:
+def batchnorm_mlp(width: int, depth: int) -> nn.Module:
+    layers = []
+    for inputs in [PIXELS] + [width] * (depth - 1):
+        layers += [nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(width, CLASSES))
+
+
+def cnn(width: int, depth: int) -> nn.Module:
+    """Has two convolutions, and `depth - 2` hidden layers after them."""
     return nn.Sequential(
         nn.Unflatten(1, (1, 8, 8)),
-        nn.Conv2d(1, 8, 3),
+        nn.Conv2d(1, width, 3),
         nn.ReLU(),
-        nn.Conv2d(8, 16, 3, stride=2, padding=1),
+        nn.Conv2d(width, 2 * width, 3, stride=2, padding=1),
         nn.ReLU(),
         nn.Flatten(),
-        nn.Linear(16 * 3 * 3, 10),
+        *_stack(2 * width * 3 * 3, 4 * width, depth - 2, CLASSES),
     )
 
 
-def regressor() -> nn.Module:
-    return nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 1))
+def regressor(width: int, depth: int) -> nn.Module:
+    return _stack(FEATURES, width, depth, 1)
 
 
-def linear_regressor() -> nn.Module:
-    return nn.Linear(10, 1)
-
-
-def gaussian_regressor() -> nn.Module:
+def gaussian_regressor(width: int, depth: int) -> nn.Module:
     """Predicts a mean and a log standard deviation."""
-    return nn.Linear(10, 2)
+    return _stack(FEATURES, width, depth, 2)
 
 
-class ReluRnn(nn.Module):
-    def __init__(self) -> None:
+def value_net(width: int, depth: int) -> nn.Module:
+    return _stack(PIXELS, width, depth, 1)
+
+
+def denoiser(width: int, depth: int) -> nn.Module:
+    """Takes noisy pixels, and the weights of signal and noise in them."""
+    return _stack(PIXELS + 2, width, depth, PIXELS, nn.SiLU)
+
+
+def vae(width: int, depth: int) -> nn.Module:
+    encoder = _stack(PIXELS, width, depth, 2 * LATENT)
+    return nn.ModuleList([encoder, _stack(LATENT, width, depth, PIXELS)])
+
+
+def gan(width: int, depth: int) -> nn.Module:
+    discriminator = nn.Sequential(
+        nn.Linear(PIXELS, 2 * width), nn.LeakyReLU(0.2), nn.Linear(2 * width, 1)
+    )
+    generator = nn.Sequential(*_stack(NOISE, width, depth, PIXELS), nn.Sigmoid())
+    return nn.ModuleList([discriminator, generator])
+
+
+class Recurrent(nn.Module):
+    def __init__(self, width: int, depth: int, cell: type[nn.RNNBase], **options: str) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(ALPHABET, WIDTH)
-        self.rnn = nn.RNN(WIDTH, 2 * WIDTH, nonlinearity="relu", batch_first=True)
-        self.head = nn.Linear(2 * WIDTH, ALPHABET)
+        self.embedding = nn.Embedding(ALPHABET, width)
+        self.rnn = cell(width, 2 * width, depth, batch_first=True, **options)
+        self.head = nn.Linear(2 * width, ALPHABET)
 
     def forward(self, characters: Tensor) -> Tensor:
         return self.head(self.rnn(self.embedding(characters))[0])
 
 
+def relu_rnn(width: int, depth: int) -> nn.Module:
+    return Recurrent(width, depth, nn.RNN, nonlinearity="relu")
+
+
+def lstm(width: int, depth: int) -> nn.Module:
+    return Recurrent(width, depth, nn.LSTM)
+
+
 class Block(nn.Module):
-    def __init__(self, pre_norm: bool) -> None:
+    def __init__(self, width: int, pre_norm: bool, causal: bool = True) -> None:
         super().__init__()
-        self.pre_norm = pre_norm
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.mix = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.mlp = nn.Sequential(
-            nn.Linear(WIDTH, 2 * WIDTH), nn.ReLU(), nn.Linear(2 * WIDTH, WIDTH)
-        )
-        self.attention_norm = nn.LayerNorm(WIDTH)
-        self.mlp_norm = nn.LayerNorm(WIDTH)
+        self.pre_norm, self.causal = pre_norm, causal
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.mix = nn.Linear(width, width, bias=False)
+        self.mlp = _stack(width, 2 * width, 1, width)
+        self.attention_norm = nn.LayerNorm(width)
+        self.mlp_norm = nn.LayerNorm(width)
 
     def attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
         query, key, value = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        heads = F.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+        causal = self.causal and mask is None
+        heads = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal)
         return self.mix(heads.transpose(1, 2).flatten(2))
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.pre_norm:
             x = x + self.attend(self.attention_norm(x), mask)
             return x + self.mlp(self.mlp_norm(x))
@@ -85,40 +126,77 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, pre_norm: bool, depth: int = DEPTH, mask: Tensor | None = None) -> None:
+    def __init__(self, width: int, depth: int, pre_norm: bool, mask: Tensor | None = None) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(ALPHABET, WIDTH)
-        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.ModuleList(Block(pre_norm) for _ in range(depth))
-        self.norm = nn.LayerNorm(WIDTH) if pre_norm else nn.Identity()
-        self.head = nn.Linear(WIDTH, ALPHABET)
+        self.embedding = nn.Embedding(ALPHABET, width)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, width))
+        self.blocks = nn.ModuleList(Block(width, pre_norm) for _ in range(depth))
+        self.norm = nn.LayerNorm(width) if pre_norm else nn.Identity()
+        self.head = nn.Linear(width, ALPHABET)
         self.register_buffer("mask", mask)
 
     def forward(self, characters: Tensor) -> Tensor:
-        x = self.embedding(characters) + self.positions
+        x = self.embedding(characters) + self.positions[: characters.shape[1]]
         for block in self.blocks:
             x = block(x, self.mask)
         return self.head(self.norm(x))
 
 
-def pre_norm_transformer() -> nn.Module:
-    return Transformer(pre_norm=True)
+def pre_norm_transformer(width: int, depth: int) -> nn.Module:
+    return Transformer(width, depth, pre_norm=True)
 
 
-def post_norm_transformer() -> nn.Module:
-    return Transformer(pre_norm=False)
+def post_norm_transformer(width: int, depth: int) -> nn.Module:
+    return Transformer(width, depth, pre_norm=False)
 
 
-def gpt() -> nn.Module:
+def gpt(width: int, depth: int) -> nn.Module:
     """Begins with small weights, as GPT-2 does, so the same rate moves them much further."""
-    model = Transformer(pre_norm=True)
+    model = Transformer(width, depth, pre_norm=True)
     for weight in model.parameters():
         if weight.ndim > 1:
             nn.init.normal_(weight, std=0.02)
     return model
 
 
-def masked_transformer() -> nn.Module:
+def masked_transformer(width: int, depth: int) -> nn.Module:
     """Keeps its causal mask in a buffer, which therefore holds `-inf` on purpose."""
     mask = torch.full((CONTEXT, CONTEXT), -math.inf).triu(1)
-    return Transformer(pre_norm=True, depth=1, mask=mask)
+    return Transformer(width, depth, pre_norm=True, mask=mask)
+
+
+class Encoder(nn.Module):
+    """BERT in small: post-norm blocks over four strips of a digit, and a tanh pooler."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.embedding = nn.Linear(PIXELS // 4, width)
+        self.positions = nn.Parameter(0.2 * torch.randn(4, width))
+        self.blocks = nn.Sequential(*(Block(width, False, causal=False) for _ in range(depth)))
+        self.pooler = nn.Linear(width, width)
+        self.head = nn.Linear(width, CLASSES)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = self.blocks(self.embedding(pixels.unflatten(1, (4, -1))) + self.positions)
+        return self.head(self.pooler(x[:, 0]).tanh())
+
+
+@cache
+def _pretrain(width: int, depth: int) -> Encoder:
+    with torch.random.fork_rng(devices=[]):
+        generator = torch.manual_seed(0)
+        model = Encoder(width, depth)
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
+        for _ in range(PRETRAINING_STEPS):
+            pixels, labels = digits().sample(32, generator)
+            F.cross_entropy(model(pixels), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+def pretrained_encoder(width: int, depth: int) -> nn.Module:
+    """Trained on the clean digits once in each process, and given a new head."""
+    model = copy.deepcopy(_pretrain(width, depth))
+    model.head.reset_parameters()
+    return model

@@ -1,0 +1,91 @@
+"""The pools of draws: `tune`, `quick`, `fresh-N` and `classic` (or `classic-SEED`).
+
+In a generated pool, even indices are failing draws and odd ones healthy. Each half cycles through
+its kinds. An index stands for a few candidates, and its draw is the first that is confirmed.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from benchmarks.rescue.cache import cached_train
+from benchmarks.rescue.classic import classic_cases
+from benchmarks.rescue.families import has_learnt
+from benchmarks.rescue.kinds import FAILING, HEALTHY, LONG, draw_case
+from benchmarks.rescue.scoring import FAILED, Case, Draw, score
+
+SIZE = 72  # indices in each half of a pool
+CANDIDATES = 5  # for one index
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A part of a pool. An empty filter lets everything through.
+
+    Attributes:
+        size: Failing indices, and as many healthy ones. `classic` ignores it.
+        kinds: Names of kinds, or `failing`, `healthy` and `gradual`.
+    """
+
+    pool: str
+    size: int | None = None
+    kinds: Collection[str] = ()
+    families: Collection[str] = ()
+    indices: Collection[int] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"tune|quick|fresh-\d+|classic(-\d+)?", self.pool):
+            raise ValueError(f"no pool {self.pool!r}: use tune, quick, fresh-N or classic[-SEED]")
+
+    def admits(self, case: Case) -> bool:
+        labels = {case.kind, "healthy" if case.healthy else "failing"}
+        labels |= {"gradual"} if case.gradual else set()
+        return (
+            (not self.kinds or not labels.isdisjoint(self.kinds))
+            and (not self.families or case.family in self.families)
+            and (not self.indices or case.index in self.indices)
+        )
+
+    def slots(self) -> list[list[Case]]:
+        """The candidates of each index that may pass the filters. Nothing is trained."""
+        if self.pool.startswith("classic"):
+            slots = [[case] for case in classic_cases(int(self.pool.partition("-")[2] or 0))]
+        elif self.pool == "quick":
+            size = self.size or max(len(FAILING), len(HEALTHY))
+            indices = (i for i in range(2 * size) if i // 2 < len(HEALTHY if i % 2 else FAILING))
+            slots = [_candidates(self.pool, index)[:2] for index in indices]
+            slots = [cases for cases in slots if cases[0].job.steps < LONG]
+        else:
+            indices = self.indices or range(2 * (self.size or SIZE))
+            slots = [_candidates(self.pool, index) for index in indices]
+        return [cases for cases in slots if any(map(self.admits, cases))]
+
+    def confirm(self, candidates: list[Case]) -> Draw | None:
+        """The first candidate whose reference learns, and whose fault, if it has one, does harm."""
+        fixed = self.pool.startswith("classic")
+        for case in candidates:
+            reference = cached_train(case.reference)
+            if not (fixed or has_learnt(case.family, reference.final)):
+                continue
+            unguarded = reference if case.healthy else cached_train(case.job)
+            if fixed or case.healthy or score(unguarded, reference) < FAILED:
+                return Draw(case, unguarded, reference) if self.admits(case) else None
+        return None
+
+
+def _candidates(pool: str, index: int) -> list[Case]:
+    place, healthy = divmod(index, 2)
+    kinds = HEALTHY if healthy else FAILING
+    cycle, kind = place // len(kinds), kinds[place % len(kinds)]
+    # Seeded by name and not by index, so that a new kind leaves the draws of the others alone.
+    seed = f"{pool} {kind.name} {kind.families[0]} {cycle}"
+    return [
+        draw_case(index, kind, bool(healthy), f"{seed} {attempt}", cheap=pool == "quick")
+        for attempt in range(CANDIDATES)
+    ]
+
+
+def draws(pool: str, size: int | None = None, **filters: Collection) -> Iterator[Draw]:
+    """Yield a pool's confirmed draws, training whatever the cache lacks."""
+    selection = Selection(pool, size, **filters)
+    return filter(None, map(selection.confirm, selection.slots()))
