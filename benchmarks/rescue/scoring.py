@@ -79,25 +79,38 @@ class Draw:
 
     @cached_property
     def failure_step(self) -> int | None:
-        """When the unguarded run visibly fails, if it does.
+        """When the unguarded run visibly fails, if it does. A healthy run never does.
 
-        That is its first training loss that is not finite, or exceeds the best level so far by the
-        reference's whole gain, or begins `FAILURE_STREAK` that exceed it by `FAILURE_RISE` of that
-        gain. A level is the median of `LEVEL_WINDOW` steps, or of all steps while there are fewer.
-        Steps before the fault begins do not count, and a healthy run never fails.
+        Where the loss is noisy or rises as the run learns (TD, policy gradient), the reference
+        seems to fail too. There the run must also have risen beyond its reference.
         """
         if self.case.healthy:
             return None
-        losses, onset = self.unguarded.curve.loss, self.case.job.event.at
-        best = math.inf
-        for step, loss in enumerate(losses):
-            streak = losses[step : step + FAILURE_STREAK]
-            limit = best + FAILURE_RISE * self.gain
-            high = len(streak) == FAILURE_STREAK and not any(each <= limit for each in streak)
-            if step >= onset and (high or loss > best + self.gain or not math.isfinite(loss)):
-                return step
-            best = min(best, median(losses[max(0, step + 1 - LEVEL_WINDOW) : step + 1]))
-        return None
+        losses, sound = self.unguarded.curve.loss, self.reference.curve.loss
+        onset = self.case.job.event.at
+        first = _first_failure(losses, self.gain, onset)
+        if first is None or _first_failure(sound, self.gain, onset) is None:
+            return first
+        excess = [loss - other for loss, other in zip(losses, sound, strict=True)]
+        return _first_failure(excess, self.gain, first)
+
+
+def _first_failure(losses: list[float], gain: float, onset: int) -> int | None:
+    """The first step from `onset` on at which a training loss looks like failure.
+
+    Such a loss is not finite, or exceeds the best level so far by the reference's whole gain, or
+    begins `FAILURE_STREAK` that exceed it by `FAILURE_RISE` of that gain. A level is the median of
+    `LEVEL_WINDOW` steps, or of all steps while there are fewer.
+    """
+    best = math.inf
+    for step, loss in enumerate(losses):
+        streak = losses[step : step + FAILURE_STREAK]
+        limit = best + FAILURE_RISE * gain
+        high = len(streak) == FAILURE_STREAK and not any(each <= limit for each in streak)
+        if step >= onset and (high or loss > best + gain or not math.isfinite(loss)):
+            return step
+        best = min(best, median(losses[max(0, step + 1 - LEVEL_WINDOW) : step + 1]))
+    return None
 
 
 @dataclass(frozen=True)

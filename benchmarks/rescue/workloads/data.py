@@ -28,7 +28,7 @@ class Dataset:
         return inputs[rows], targets[rows]
 
 
-def _split(inputs: Tensor, targets: Tensor, held_out: int | None = None) -> Dataset:
+def split(inputs: Tensor, targets: Tensor, held_out: int | None = None) -> Dataset:
     order = torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))
     cut = held_out or int(len(inputs) * VALIDATION_SHARE)
     train, validation = order[cut:], order[:cut]
@@ -43,7 +43,7 @@ def text() -> Dataset:
     codes = torch.tensor(list(prose.upper().encode("ascii", errors="ignore"))) - ord(" ")
     characters = codes[(codes >= 0) & (codes < ALPHABET)]
     rows = characters.unfold(0, CONTEXT + 1, CONTEXT + 1)
-    return _split(rows[:, :-1], rows[:, 1:], TEXT_VALIDATION_ROWS)
+    return split(rows[:, :-1], rows[:, 1:], TEXT_VALIDATION_ROWS)
 
 
 @cache
@@ -59,7 +59,7 @@ def short_text() -> Dataset:
 
 def _digits(classes: int) -> Dataset:
     pixels, labels = load_digits(n_class=classes, return_X_y=True)
-    return _split(torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(labels))
+    return split(torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(labels))
 
 
 @cache
@@ -90,7 +90,7 @@ def _diabetes(unit: float) -> Dataset:
     inputs, targets = (
         torch.tensor(array, dtype=torch.float32) for array in load_diabetes(return_X_y=True)
     )
-    return _split((inputs - inputs.mean(0)) / inputs.std(0), targets[:, None] * unit)
+    return split((inputs - inputs.mean(0)) / inputs.std(0), targets[:, None] * unit)
 
 
 @cache
@@ -115,7 +115,7 @@ def _friedman(mean: float, deviation: float) -> Dataset:
         for array in make_friedman1(16384, noise=1.0, random_state=0)
     )
     targets = mean + deviation * (targets - targets.mean()) / targets.std()
-    return _split((inputs - inputs.mean(0)) / inputs.std(0), targets[:, None], 2048)
+    return split((inputs - inputs.mean(0)) / inputs.std(0), targets[:, None], 2048)
 
 
 @cache
