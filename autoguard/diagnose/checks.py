@@ -167,16 +167,20 @@ class BufferCheck:
     """Finds a buffer that a forward pass has spoilt, while its last good copy is still held."""
 
     def __init__(self, state: TrainingState) -> None:
-        self._buffers = state.buffers
+        self._buffers, self._models = state.buffers, state.models
+        self._saved_count = 0
+        self._slots: dict[int, tuple[dict[str, Any], str]] = {}  # by the index of the saved copy
         self._exempt: set[int] = set()  # non-finite on purpose, or beyond repair
         self._counts: Counter[str] = Counter()
 
     def screen(self) -> Tensor | None:
         """Zero, or NaN if `find` has something to look at. No host read."""
-        kinds = defaultdict(list)
+        vectors, others = defaultdict(list), defaultdict(list)
         for buffer in self._watched().values():
-            kinds[buffer.device, buffer.dtype].append(buffer)
-        sizes = [size for kind in kinds.values() for size in _largest(kind)]
+            (vectors if buffer.ndim == 1 else others)[buffer.device, buffer.dtype].append(buffer)
+        for kind, group in vectors.items():
+            others[kind].append(torch.cat(group))  # a CPU would take their norms one by one
+        sizes = [size for group in others.values() for size in _largest(group)]
         return gradients.stack(sizes).mul_(0).sum() if sizes else None
 
     def find(self, will_restore: bool) -> Fault | None:
@@ -200,14 +204,22 @@ class BufferCheck:
         return Fault("non_finite_buffer", spoilt[0], details)
 
     def _watched(self) -> dict[int, Tensor]:
-        if not self._buffers.saved():
-            return {}
+        """They are looked up anew, since a module may assign to a buffer."""
+        if len(self._buffers.saved()) != self._saved_count:
+            self._find_slots()
+        found = ((index, table.get(key)) for index, (table, key) in self._slots.items())
         return {
             index: buffer
-            for index, buffer in self._buffers.live().items()
-            if type(buffer) is Tensor and buffer.dtype in FLOATS
-            if index not in self._exempt and buffer.numel()
+            for index, buffer in found
+            if type(buffer) is Tensor and index not in self._exempt and buffer.numel()
         }
+
+    def _find_slots(self) -> None:
+        tables = [upstream.own_buffers(part) for model in self._models for part in model.modules()]
+        slots = {id(buffer): (table, key) for table in tables for key, buffer in table.items()}
+        live = self._buffers.live().items()
+        self._slots = {i: slots[id(b)] for i, b in live if id(b) in slots and _is_plain(b)}
+        self._saved_count = len(self._buffers.saved())
 
 
 class ClearingCheck:

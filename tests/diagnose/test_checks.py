@@ -21,7 +21,7 @@ class Tracks(nn.Module):
         self.register_buffer("spread", torch.full((8,), start))
 
     def forward(self, x):
-        self.spread.copy_(self.value(x.detach()))
+        self.spread = self.value(x.detach()).expand(8).clone()
         return x
 
 
@@ -57,6 +57,7 @@ def test_the_buffer_screen_launches_a_handful_and_reads_nothing():
             return func(*args, **(kwargs or {}))
 
     launched, run = [], Inspected(mlp(*(nn.BatchNorm1d(8) for _ in range(20))))
+    run.inspector.screen(0.0)  # the first one looks the buffers up
     with Count():
         screen = run.inspector.screen(0.0)
     assert screen == 0
