@@ -32,10 +32,11 @@ class Copy:
     tensors: list[Tensor]
     division: replicas.Division = field(default_factory=replicas.Division)
     on_gpu: bool = False
+    successor: "Copy | None" = None  # memory that is claimed for the part's next, larger copy
 
     @property
     def nbytes(self) -> int:
-        return sum(map(size_of, self.tensors))
+        return sum(map(size_of, self.tensors)) + (self.successor.nbytes if self.successor else 0)
 
 
 Snapshot = dict[str, Copy]
@@ -142,6 +143,12 @@ class Snapshots:
             for _ in range(slots - len(self._held) - len(self._spare)):
                 if self.nbytes + self._size <= self.budget:
                     self._spare.append(self._save(live, {}))
+            # A snapshot from before the first update has no memory for the optimizer's state yet.
+            for snapshot in self._held.values():
+                for name, part in live.items():
+                    empty = name in snapshot and not snapshot[name].nbytes
+                    if empty and self.nbytes + part.nbytes <= self.budget:
+                        snapshot[name].successor = self._save({name: part}, {})[name]
 
     def describe(self, slots: int) -> str:
         """For the line at start-up. Call it after `reserve`."""
@@ -323,6 +330,8 @@ class Snapshots:
     def _save(self, live: Snapshot, slot: Snapshot, may_use_gpu: bool = False) -> Snapshot:
         """Copies into `slot`, in its own memory where that fits. Raises MemoryError."""
         for name, source in live.items():
+            if name in slot:
+                slot[name] = slot[name].successor or slot[name]
             if name not in slot or not _alike(slot[name].tensors, source.tensors):
                 slot.pop(name, None)  # freed before its successor is made
                 slot[name] = self._allocate(source, may_use_gpu)

@@ -12,6 +12,9 @@ from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
 CPU_CHUNK = 2**21
+# Elements. On a CPU, joining tensors up to this size costs less than a norm for each.
+CPU_SMALL = 2**12
+CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -40,24 +43,36 @@ def norm_of_each(tensors: Sequence[Tensor]) -> list[Tensor]:
     found = list(tensors)
     for indices in by_kind(tensors):
         group = [tensors[index] for index in indices]
-        # The norm of finite halves can pass the largest half.
-        dtype = torch.float32 if group[0].dtype in HALVES else None
-        for index, norm in zip(indices, upstream.foreach_norm(group, 2, dtype=dtype), strict=True):
+        for index, norm in zip(indices, _norms_of_a_kind(group), strict=True):
             found[index] = norm
     return found
 
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Scalars whose squares sum to the squared norm of what this rank holds. No host read."""
-    dense: list[Tensor] = []
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+    small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_sparse or tensor.requires_grad:
             tensor = values_of(tensor)
-        if tensor.numel() > CPU_CHUNK and tensor.is_cpu and tensor.is_contiguous():
-            dense += tensor.view(-1).split(CPU_CHUNK)
+        if not tensor.is_cpu:
+            kinds[tensor.device, tensor.dtype].append(tensor)
+        elif (size := tensor.numel()) <= CPU_SMALL:
+            small[tensor.dtype].append(tensor)
+        elif size > CPU_CHUNK and tensor.is_contiguous():
+            kinds[CPU, tensor.dtype] += tensor.view(-1).split(CPU_CHUNK)
         else:
-            dense.append(tensor)
-    return norm_of_each(dense)
+            kinds[CPU, tensor.dtype].append(tensor)
+    for dtype, group in small.items():
+        for start in range(0, len(group), count := CPU_CHUNK // CPU_SMALL):
+            kinds[CPU, dtype].append(upstream_state.flatten(group[start : start + count]))
+    return [norm for group in kinds.values() for norm in _norms_of_a_kind(group)]
+
+
+def _norms_of_a_kind(tensors: list[Tensor]) -> Sequence[Tensor]:
+    # The norm of finite halves can pass the largest half.
+    dtype = torch.float32 if tensors[0].dtype in HALVES else None
+    return upstream.foreach_norm(tensors, 2, dtype=dtype)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
@@ -69,6 +84,9 @@ def stack(scalars: Sequence[Tensor]) -> Tensor:
 
 
 def total(scalars: Sequence[Tensor]) -> Tensor:
+    """The norm of norms."""
+    if len(scalars) == 1:
+        return scalars[0]
     return torch.linalg.vector_norm(stack(scalars)) if scalars else torch.zeros(())
 
 

@@ -1,6 +1,5 @@
 """How far one update moves the weights, from a small sample of them."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -25,7 +24,7 @@ class UpdateSample:
         weights = [w for w in weights if w.numel() and w.is_floating_point() and _readable(w)]
         count = min([VALUES, *map(Tensor.numel, weights)])
         self._views = [_spread(w, count) for w in weights if w.device == weights[0].device]
-        self._before = torch.stack(self._views).float() if weights else None
+        self._before = self._values() if weights else None
 
     def size(self) -> Tensor | None:
         """Two numbers, with no host read: the update's size, and that of the weights before it.
@@ -35,11 +34,15 @@ class UpdateSample:
         """
         if self._before is None:
             return None
-        moves = torch.linalg.vector_norm(torch.stack(self._views) - self._before, dim=1)
+        moves = torch.linalg.vector_norm(self._values().sub_(self._before), dim=1)
         weights = torch.linalg.vector_norm(self._before, dim=1)
         update = moves.div_(weights).nan_to_num_(0.0, posinf=0.0).median()
-        typical = weights.log_().nan_to_num_(math.nan, math.nan, math.nan).nanmean().exp_()
+        count = weights.count_nonzero()
+        typical = weights.log_().nan_to_num_(0.0, 0.0, 0.0).sum().div_(count).exp_()
         return torch.stack((update, typical.nan_to_num_(0.0)))
+
+    def _values(self) -> Tensor:
+        return torch.cat(self._views).view(len(self._views), -1).float()
 
 
 def _readable(weight: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Times the contenders in turns, so that a slow moment of the machine is shared among them."""
 
 import copy
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,7 +77,9 @@ def time_contenders(
     On a GPU whole steps are, less an unguarded one's: a sync costs most in what it delays.
     """
     runners = {name: Runner(name, model, device) for name in ("none", *names)}
-    for _ in range(WARM_UP + steps):
+    for step_number in range(WARM_UP + steps):
+        if step_number == WARM_UP:
+            gc.collect()  # the imports have made one due, and it would fall on anybody's turn
         ids = torch.randint(VOCABULARY, shape, device=device)
         for runner in runners.values():
             runner.run(ids)

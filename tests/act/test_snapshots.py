@@ -190,8 +190,11 @@ def test_a_forked_process_does_not_trust_the_snapshots(job, monkeypatch):
     assert (store.lost, store.nbytes) == ({1}, 0)
 
 
-def test_the_description_is_of_what_is_reserved(job):
-    store, _ = make_store(*job, budget=3 * SNAPSHOT + 1)
+def test_the_description_is_of_what_is_reserved():
+    model = make_model()
+    optimizer = torch.optim.Adam(model.parameters())
+    store, _ = make_store(model, optimizer, budget=3 * SNAPSHOT + 1)
+    train(model, optimizer, range(1))
     store.reserve(5)
     assert store.describe(5).startswith(f"up to 3 snapshots of {SNAPSHOT}.0 B each")
     assert store.nbytes == 3 * SNAPSHOT

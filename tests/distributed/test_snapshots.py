@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
 
 from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
@@ -31,7 +32,12 @@ def output(job):
     return job.model(*jobs.batch(0, dist.get_rank())[:2])
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "fsdp1 original"])
+NEEDS_FSDP2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
+
+
+@pytest.mark.parametrize(
+    "layout", ["ddp", pytest.param("fsdp2", marks=NEEDS_FSDP2), "fsdp1", "fsdp1 original"]
+)
 @on_ranks(2)
 def test_a_forward_pass_on_borrowed_weights_leaves_no_trace(layout):
     job, twin, old = (Job(layout, guarded=False).train(2) for _ in range(3))
@@ -46,6 +52,34 @@ def test_a_forward_pass_on_borrowed_weights_leaves_no_trace(layout):
     assert_same(output(job), output(old))
     store.exchange(1)
     assert_same(job.train(1).state(), twin.train(1).state())
+
+
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "SHARD_GRAD_OP"])
+@on_ranks(2)
+def test_borrowing_under_nested_fsdp1_in_bf16_whose_root_is_not_the_given_model(strategy):
+    def make():
+        job = Job("ddp", guarded=False)
+        job.model = fsdp.FullyShardedDataParallel(
+            jobs.Net(),
+            sharding_strategy=fsdp.ShardingStrategy[strategy],
+            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({nn.Linear}),
+            mixed_precision=fsdp.MixedPrecision(torch.bfloat16),
+            use_orig_params=True,
+            device_id=torch.device("cpu"),
+        )
+        job.model.register_forward_hook(lambda _, __, result: result.float())
+        job.params = list(job.model.parameters())
+        job.optimizer = job.inner = torch.optim.AdamW(job.params, lr=0.1)
+        return job.train(1)
+
+    job, twin, old = make(), make(), make()
+    store = store_for(job.model.module, job.inner)
+    loss = job.train(1).backward()
+    output(job)
+    with store.borrow(1):
+        assert_same(output(job), output(old))
+    job.step(loss)
+    assert_same(job.train(1).state(), twin.train(3).state())
 
 
 class Replica:
