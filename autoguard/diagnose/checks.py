@@ -175,7 +175,8 @@ class BufferCheck:
 
     def screen(self) -> Tensor | None:
         """Zero, or NaN if `find` has something to look at. No host read."""
-        vectors, others = defaultdict(list), defaultdict(list)
+        vectors: dict[Any, list[Tensor]] = defaultdict(list)
+        others: dict[Any, list[Tensor]] = defaultdict(list)
         for buffer in self._watched().values():
             (vectors if buffer.ndim == 1 else others)[buffer.device, buffer.dtype].append(buffer)
         for kind, group in vectors.items():
