@@ -1,40 +1,19 @@
 """Replays labelled logs of real runs: `python -m benchmarks.traces FOLDER`.
 
 The folder holds `NAME.csv` for each run, and an `index.csv` with the columns `name`, `label`
-(`healthy` or `diverged`) and `failure_step` (which may be empty).
+(`healthy` or `diverged`), `onset_step` and `failure_step` (which may be empty).
 """
 
 import argparse
 import csv
+from collections import Counter
 from pathlib import Path
 
 from autoguard import GuardConfig
-from autoguard.decide.modes import HEAVY
-from autoguard.predict import predictor
+from autoguard.decide.policy import HEAVY
 from autoguard.replay.read import read_history
 from autoguard.replay.run import replay
-
-
-def summarise(folder: Path, runs: list[dict[str, str]], each: bool) -> str:
-    flagged, totals = {"healthy": 0, "diverged": 0}, {"healthy": 0, "diverged": 0}
-    touched = rows = 0
-    for run in runs:
-        points = read_history(folder / f"{run['name']}.csv").points
-        decisions, _ = replay(points, GuardConfig())
-        heavy = [d.step for d in decisions if d.action in HEAVY]
-        warned = [d.step for d in decisions if d.action == "warn"]
-        totals[run["label"]] += 1
-        flagged[run["label"]] += bool(heavy)
-        if run["label"] == "healthy":
-            rows += len(points)
-            touched += sum(d.action in ("clip", "skip") for d in decisions)
-        elif each:
-            failure = run["failure_step"] or "-"
-            print(
-                f"{run['name']}: warned at {warned[:8]}, acted at {heavy[:8]}, failed at {failure}"
-            )
-    counts = ", ".join(f"{flagged[label]} of {totals[label]} {label}" for label in totals)
-    return f"a heavy remedy in {counts}; {touched} of {rows} healthy rows clipped or skipped"
+from autoguard.thresholds import WARN_RISK
 
 
 def main() -> None:
@@ -43,11 +22,30 @@ def main() -> None:
     folder = parser.parse_args().folder
     with (folder / "index.csv").open(newline="") as file:
         runs = list(csv.DictReader(file))
-    print(f"all signals: {summarise(folder, runs, each=True)}")
-    signals = predictor.SIGNALS
-    for signal in ("norm_trend", "loss_variance"):  # a log does not hold the update size
-        predictor.SIGNALS = signals - {signal}
-        print(f"without {signal}: {summarise(folder, runs, each=False)}")
+    total: Counter[str] = Counter()
+    for run in runs:
+        decisions, metrics = replay(
+            read_history(folder / f"{run['name']}.csv").points, GuardConfig()
+        )
+        heavy = [d.step for d in decisions if d.action in HEAVY]
+        warned = [d.step for d in decisions if d.reason == "rising_risk" and d.action == "warn"]
+        label = run["label"]
+        total.update({label: 1, f"{label} flagged": bool(heavy)})
+        if label == "healthy":
+            total["rows"] += len(metrics)
+            total["touched"] += sum(d.action in ("clip", "skip") for d in decisions)
+            total["risky"] += sum(row.risk >= WARN_RISK for row in metrics)
+        if label != "healthy" or heavy or warned:
+            print(
+                f"{run['name']} ({label}): warned at {warned[:6]}, acted at {heavy[:6]}; "
+                f"onset {run['onset_step'] or '-'}, failed at {run['failure_step'] or '-'}"
+            )
+    for label in ("healthy", "diverged"):
+        print(f"{label} runs with a heavy remedy: {total[f'{label} flagged']} of {total[label]}")
+    print(
+        f"of {total['rows']} healthy rows, {total['touched']} were clipped or skipped, "
+        f"and {total['risky']} had a risk of {WARN_RISK}"
+    )
 
 
 if __name__ == "__main__":

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-SKIP_WINDOW = 200  # steps
-# Updates beyond the furthest that the run had come, which earn back one remedy.
-PROGRESS_PER_ROLLBACK, PROGRESS_PER_CUT = 40, 200
+from autoguard.thresholds import PROGRESS_PER_CUT, PROGRESS_PER_ROLLBACK, SKIP_WINDOW
 
 
 @dataclass(slots=True)
@@ -15,14 +13,14 @@ class Budgets:
         skips: The recent steps that were skipped.
         rollbacks: Spent, less what progress has earned back.
         cuts: The same.
-        depth: The updates that the current weights have had. A rollback lowers it.
-        furthest: The greatest depth so far.
+        updates: Those that the current weights have had. A rollback lowers it.
+        furthest: The most that any weights of this run have had.
     """
 
     skips: list[int] = field(default_factory=list)
     rollbacks: float = 0.0
     cuts: float = 0.0
-    depth: int = 0
+    updates: int = 0
     furthest: int = 0
 
     def skip(self, step: int) -> None:
@@ -32,9 +30,9 @@ class Budgets:
         return [skipped for skipped in self.skips if step - skipped < SKIP_WINDOW]
 
     def advance(self) -> None:
-        self.depth += 1
-        if self.depth > self.furthest:
-            self.furthest = self.depth
+        self.updates += 1
+        if self.updates > self.furthest:
+            self.furthest = self.updates
             if self.rollbacks or self.cuts:
                 self.rollbacks = max(self.rollbacks - 1 / PROGRESS_PER_ROLLBACK, 0.0)
                 self.cuts = max(self.cuts - 1 / PROGRESS_PER_CUT, 0.0)

@@ -5,6 +5,8 @@ from typing import Any
 
 from autoguard.record.types import Decision
 
+LIVE = 0  # in a comparison, the weights that are being trained; snapshots count from 1
+
 
 @dataclass(frozen=True)
 class Stop:
@@ -29,10 +31,11 @@ class Stop:
 
 @dataclass(slots=True)
 class Plan:
-    """Carried out in the order of the fields. Snapshots are named by the ledger's keys.
+    """Carried out in the order of the fields. Snapshots are named by their keys.
 
     Attributes:
-        stash: Save the live state first, so that the rollback can be undone.
+        compare: Evaluate this batch on each of these, and tell the policy. The rest waits for that.
+        stash: Save the live state first, so that it can come back.
         restore: Put this snapshot back.
         update: Let the optimizer step.
         clip: Clip the gradient to this norm first.
@@ -40,6 +43,7 @@ class Plan:
         stop: Then end the run.
     """
 
+    compare: tuple[int, ...] = ()
     stash: int | None = None
     restore: int | None = None
     update: bool = True

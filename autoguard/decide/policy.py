@@ -1,240 +1,497 @@
-"""The ladder: the lightest remedy that fits the evidence, then a heavier one if it fails."""
+"""Turns each observation into findings, and answers each as the ladder says."""
 
 import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
-from autoguard.decide import blame, wording
-from autoguard.decide.plan import Plan
+from autoguard import thresholds as t
+from autoguard.config import GuardConfig
+from autoguard.decide import causes, messages, stored
+from autoguard.decide.experiments import Hold
+from autoguard.decide.ladder import IN_STOP_MODE, REMEDIES, Finding, Remedy, State
+from autoguard.decide.plan import LIVE, Plan
 from autoguard.decide.remedies import Remedies
-from autoguard.decide.state import Alert
-from autoguard.decide.trial import Trial, Verdict
-from autoguard.predict.baseline import WINDOW
-from autoguard.predict.damage import FAR_SPANS, GARBAGE_SPANS, WILD_STREAK
-from autoguard.predict.findings import Finding
-from autoguard.predict.heat import COOL, HOT
+from autoguard.decide.run_state import Alert, OptimizerState, RunState, Streak
+from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
+from autoguard.predict.assessment import Step
 from autoguard.predict.observation import Observation
+from autoguard.predict.predictor import Predictor
 
-CALM_RISK, WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.25, 0.5, 0.7, 0.85
-TIGHT_CLIP = 3.0  # times the recent median norm
-RELAX_STEPS, RELAX_FACTOR = 150, 1.5
-# Wild batches are skipped for this long. A bad shard ends; a lasting change must be learnt.
-PATIENCE = 14
-LONG_PATIENCE = 32  # for garbage
-# No change of data explains these, so they need no trial.
-PLAINLY_WEIGHTS = (Finding.CORRUPT, Finding.LEAP, Finding.FREAK, Finding.OVERHEATED)
+HEAVY = frozenset({"lower_lr", "rollback", "stop"})
+BAD_STEPS = (Step.WILD, Step.OUTLIER, Step.NON_FINITE)
+BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
 BAD_DATA = ("bad_input", "ids_out_of_range")
-SAME_BUG = 2  # rollbacks after which a fault with a known birthplace is taken for a bug
-RISING_SHIFTS = 4  # re-baselines, with no recovery between them, that make a divergence
-RISEN = 3.0  # and by this factor in all
-SAME_LEVEL = 0.5  # of the loss
-MOST_UNUSABLE = 40  # steps in a row
+# These come with their words, from the remedy that ran into them.
+ALREADY_EXPLAINED = (Finding.FAULT_PERSISTS, Finding.NO_CURE)
 
 
-class Policy(Remedies):
-    """Turns each observation into a plan. `Remedies` carries out the choices made here."""
+class Policy:
+    """For each step call `decide`, and then `hear` for as long as the plan asks for a comparison.
+
+    Args:
+        config: The settings.
+        saved: What `export` gave, to resume from.
+    """
+
+    def __init__(self, config: GuardConfig, saved: Mapping[str, Any] | None = None) -> None:
+        self._config = config
+        self._caution = config.sensitivity**-0.5
+        self.run = RunState() if saved is None else stored.load(saved, self._caution)
+        self._resumed = saved is not None
+        self._findings: list[Finding] = []
+        self._step = self._open(Observation(0, None, None))
+
+    # What the engine asks at each step.
 
     def decide(self, seen: Observation) -> Plan:
-        plan = self._open(seen)
-        channel = self.channel
-        if self.state.trial is not None:
-            self._judge(self.state.trial)
-            return plan
-        finding = channel.predictor.assess(seen, channel.ceiling.rate)
-        if channel.waited is not None and finding is Finding.JUMP:
-            finding = Finding.WILD  # the milder batches of a wild stretch
-        elif self._is_familiar(finding):
-            finding = Finding.NORMAL
-        if finding is Finding.NORMAL or finding is Finding.SPIKE:
-            self._train(finding)
-        elif finding is Finding.OVERFLOW or finding is Finding.EMPTY:
-            self._tolerate(finding)
-        elif finding is Finding.NON_FINITE or finding is Finding.WILD:
-            self._reject(finding)
+        last = self._step.seen
+        self._step = step = self._open(seen)
+        if seen.optimizer != last.optimizer and last.loss is not None and seen.loss is not None:
+            self.run.adversarial |= abs(seen.loss - last.loss) > 0
+        if self.run.dead and not seen.is_finite:
+            return step.plan
+        self.run.dead = False
+        self._remark()
+        hold = self.run.hold
+        self._findings = self._find_in_step() if hold is None else self._find_in_hold(hold)
+        return self._answer()
+
+    def hear(self, losses: Mapping[int, float] | None) -> Plan:
+        """The batch's loss on each of `plan.compare`; None if it could not be had."""
+        step, run = self._step, self.run
+        old_key, step.plan.compare = step.plan.compare[-1], ()
+        if losses is None:
+            step.seen.can_compare = False
+            finding = step.compare()
+        elif (streak := step.own.streak).steps:
+            streak.old_weights_pass = self._is_ordinary(losses[old_key])
+            finding = Finding.DAMAGED if streak.old_weights_pass else None
+        elif not math.isfinite(losses[LIVE] - losses[old_key]):
+            finding = None
+        elif run.trial is not None:
+            run.trial.note(losses[LIVE], losses[old_key])
+            finding = run.trial.weigh(step.seen.step)
         else:
-            self._damaged(finding)
-        return plan
+            assert run.incident is not None
+            run.incident.note(losses[LIVE], losses[old_key], step.now)
+            finding = run.incident.weigh(step.seen.step, step.now)
+        self._findings[:0] = [] if finding is None else [finding]
+        return self._answer()
 
     def retract(self, seen: Observation, plan: Plan) -> Plan:
         """The update went non-finite while it ran, and the engine has taken it back."""
-        self.plan, plan.update = plan, False
-        self.state.budgets.depth -= 1
-        self._skip(Finding.NON_FINITE, "the update itself made a non-finite value")
+        step = self._step
+        step.plan, step.kind, step.reason = plan, Step.NON_FINITE, "non_finite"
+        step.why = "the update itself made a non-finite value"
+        self.run.budgets.updates -= 1
+        if self._config.mode == "stop" or step.skip() is not None:
+            step.stop()
         return plan
 
-    def _train(self, finding: Finding) -> None:
-        channel, norm = self.channel, self.seen.grad_norm
-        predictor = channel.predictor
-        channel.waited, channel.unusable = None, 0
-        limit = predictor.baseline.peak_norm if finding is Finding.SPIKE else math.inf
-        slow = predictor.accept(self.seen, channel.ceiling.rate)
-        if slow is not Finding.NORMAL and not self._is_familiar(slow):
-            self._damaged(slow)
-            return
-        calm = self.seen.step - self.state.calm_since
-        if channel.alert or predictor.risk >= WARN_RISK:
-            self._answer_risk()
-        elif calm >= RELAX_STEPS:
-            if not self.state.budgets.recent_skips(self.seen.step):
-                self.state.tried.clear()
-            self.relax_rate(RELAX_FACTOR, COOL / 2)
-        elif calm >= WINDOW and blame.cut_overshot(self.state, channel):
-            self.relax_rate(RELAX_FACTOR, HOT)
-        limit = min(limit, channel.clip_norm or math.inf)
-        if norm is not None and norm > limit:
-            self.clip(limit, finding)
-        if self.plan.stop is None:
-            self.advance(calm=not predictor.streak and predictor.risk < TIGHTEN_RISK)
+    @property
+    def history(self) -> SnapshotHistory:
+        return self.run.history
 
-    def _answer_risk(self) -> None:
-        """Warn, tighten the clip, then lower the rate; each gets time to work."""
-        channel = self.channel
-        predictor, waited = channel.predictor, self.seen.step - channel.alert_since
-        if channel.alert is Alert.CALM:
-            self.warn()
-            if blame.cut_fell_short(channel):
-                why = "the updates are still large at the capped rate"
-                self.lower_rate(blame.MILD_CUT * channel.ceiling.rate, "rising_risk", why)
-        elif predictor.risk < CALM_RISK:
-            if waited >= WINDOW:
-                self.stand_down()
-        elif channel.alert is Alert.WARNED:
-            if predictor.risk >= TIGHTEN_RISK and predictor.baseline.norms and not predictor.streak:
-                self.tighten_clip(TIGHT_CLIP * predictor.baseline.recent.norm)
-        elif waited >= WINDOW and predictor.risk >= CUT_RISK and predictor.is_worsening:
-            why = wording.describe_risk(predictor)
-            self.lower_rate(blame.MILD_CUT * channel.ceiling.rate, "rising_risk", why)
-        elif waited >= RELAX_STEPS and not predictor.is_worsening:
-            self.settle()
+    @property
+    def risk(self) -> float:
+        return max([each.predictor.assessment.risk for each in self.run.optimizers])
 
-    def _tolerate(self, finding: Finding) -> None:
-        """An overflow is the scaler's business, and a zero gradient does no harm."""
-        self.channel.unusable += 1
-        self.plan.update = finding is Finding.EMPTY
-        if self.channel.unusable > MOST_UNUSABLE:
-            self._give_up_on_unusable(finding)
-        elif finding is Finding.EMPTY:
-            self.note("warn", finding.value, f"{self.describe(finding)}; left the step alone")
+    @property
+    def rate(self) -> float:
+        """The effective rate of the optimizer that stepped last."""
+        return self._step.own.ceiling.rate
 
-    def _give_up_on_unusable(self, finding: Finding) -> None:
-        self.channel.predictor.streak.clear()  # it holds only the last part of this run of steps
-        situation = f"{self.describe(finding)} for {self.channel.unusable} steps in a row"
-        self.stop("no_usable_steps", situation, "no_targets" if finding is Finding.EMPTY else None)
+    @property
+    def clip_norm(self) -> float | None:
+        return self._step.own.clip_norm
 
-    def _reject(self, finding: Finding) -> None:
-        """One bad batch is skipped. Several put the weights under suspicion."""
-        channel = self.channel
-        if channel.unusable:  # overflows that went on until the scale could fall no further
-            channel.unusable += 1
-            if channel.unusable > MOST_UNUSABLE:
-                self._give_up_on_unusable(finding)
-                return
-        if channel.waited is not None:
-            channel.waited += 1
-            loss = self.seen.loss or 0.0
-            patience = LONG_PATIENCE if loss > channel.predictor.line(GARBAGE_SPANS) else PATIENCE
-            if finding is Finding.WILD and channel.waited >= patience:
-                self._accept_shift(loss)
-                return
-        elif channel.predictor.bad_steps >= WILD_STREAK and self.seen.origin not in BAD_DATA:
-            self._damaged(finding)
-            return
-        self._skip(finding, self.describe(finding))
+    @property
+    def scales(self) -> list[float]:
+        """What to multiply each of its groups' rates by; empty if there is no cut."""
+        return self._step.own.ceiling.scales
 
-    def _skip(self, finding: Finding, why: str) -> None:
-        self.skip(finding, why)
-        skipped = len(self.state.budgets.skips)
-        if skipped > self.skip_budget and self.plan.stop is None:
-            situation = f"{skipped} of the last {self.window} steps had to be skipped"
-            self.stop(
-                "skip_budget", situation, "outlying_batches" if finding is Finding.WILD else None
+    @property
+    def audit_due(self) -> bool:
+        """The state is checked before a snapshot of it is trusted, and after a wild step."""
+        snapshot = self.run.history.on_probation()
+        wild = self._step.kind is Step.WILD or self._step.kind is Step.OUTLIER
+        return wild or (snapshot is not None and snapshot.probation == 1)
+
+    @property
+    def sample_due(self) -> bool:
+        return self._step.own.predictor.sample_due
+
+    @property
+    def overflows_persist(self) -> bool:
+        return any(each.unusable > t.LONGEST_STREAK // 2 for each in self.run.optimizers)
+
+    # What it asks between steps.
+
+    def begin(self, step: int, optimizers: int = 1) -> int | None:
+        """At a start or a resume. Returns the key of the first snapshot."""
+        run = self.run
+        self._optimizer(optimizers - 1)
+        run.end_experiments()
+        run.history = SnapshotHistory(last_key=run.history.last_key)
+        run.next_snapshot = run.next_snapshot or min(
+            2 * t.PROBATION, self._config.snapshot_interval
+        )
+        if (first := run.history.add(step, run.budgets.updates, run.predictors)) is None:
+            return None
+        run.history.snapshots.append(first)  # trusted at once, as there is nothing better
+        return first.key
+
+    def halt(self, step: int, cause: str, situation: str) -> Plan:
+        """Stops for a fault that the engine found by itself."""
+        remedies = self._between_steps(step, cause, situation)
+        remedies.stop()
+        return remedies.plan
+
+    def expect_change(self, step: int, reason: str) -> Plan:
+        remedies = self._between_steps(step, "expected_change", reason)
+        self._settle_experiment(remedies)
+        self.run.end_experiments()
+        self.run.expects_change = True
+        remedies.reason = "expected_change"
+        message = f"a change was announced ({reason}); what follows is the new normal"
+        remedies.note("rebaseline", message, notice=True)
+        return self._as_mode_allows(remedies)
+
+    def lift_cut(self, step: int) -> Plan:
+        remedies = self._between_steps(step, "by_request", "")
+        if any(each.ceiling.cap is not None for each in self.run.optimizers):
+            for each in self.run.optimizers:
+                each.ceiling.lift()
+            remedies.note("relax", "lifted the cut of the learning rate, as was asked")
+        return remedies.plan
+
+    def finish(self, step: int) -> Plan:
+        """Leaves the best state in place, and says so if the run has not learnt."""
+        remedies = self._between_steps(step, "run_ended", "the run ended with damaged weights")
+        if not self._settle_experiment(remedies) and (better := self._better()) is not None:
+            remedies.restore_for_good(better)
+        now = self._lead.predictor.assessment
+        judged = now.has_loss and now.age >= t.YOUNG and not (now.signed or self.run.adversarial)
+        stuck = now.untrained - now.recent.loss < t.CLEAR_WIN * abs(now.untrained)
+        if judged and stuck and not now.has_learnt and "not_learning" not in self.run.tried:
+            self._explain(remedies, Finding.NOT_LEARNING)
+            remedies.note("warn", remedies.why, notice=True)
+        return self._as_mode_allows(remedies)
+
+    def vouched(self, for_validation: bool = False) -> int | None:
+        """A snapshot that is better than the live state just now. It changes nothing."""
+        better = self._set_aside() or (None if for_validation else self._better())
+        return None if better is None else better.key
+
+    def export(self) -> dict[str, Any]:
+        """As builtins, and as of the state that is vouched for."""
+        run, better = self.run, self._set_aside() or self._better()
+        if better is None:
+            return stored.dump(run)
+        optimizers = []
+        for index, each in enumerate(run.optimizers):
+            ceiling = each.ceiling.copy()
+            if run.trial is not None and better is run.history.stash:
+                ceiling.go_back_to(run.trial.ceilings[index])
+            predictor = better.predictors[index] if index < len(better.predictors) else Predictor()
+            optimizers.append(OptimizerState(predictor, ceiling))
+        budgets = replace(run.budgets, updates=better.updates)
+        return stored.dump(replace(run, optimizers=optimizers, budgets=budgets))
+
+    # From an observation to findings.
+
+    def _find_in_step(self) -> list[Finding]:
+        step, run = self._step, self.run
+        seen, own, predictor = step.seen, step.own, step.own.predictor
+        if run.expects_change and seen.is_finite and not seen.corrupt:
+            self._begin_anew()
+        step.kind = kind = predictor.screen(seen)
+        if kind in BAD_STATE:
+            return [Finding.CORRUPT]
+        empty = kind is Step.NAN_LOSS and not seen.grad_norm
+        if seen.overflow or empty or (own.unusable and kind is Step.NON_FINITE):
+            own.unusable += 1
+            if own.unusable > t.LONGEST_STREAK:
+                return [self._give_up_on_unusable(empty)]
+        else:
+            own.unusable = 0
+        own.nan_losses = own.nan_losses + 1 if kind is Step.NAN_LOSS else 0
+        if kind in BAD_STEPS:
+            return self._find_in_bad_step()
+        if kind is Step.OVERFLOW:
+            return [Finding.OVERFLOW]
+        findings = [Finding.NAN_LOSS] if empty or own.nan_losses == 1 else []
+        if own.streak.steps:
+            own.streak = Streak()
+        if seen.edited and self._is_deliberate_edit():
+            return [*findings, Finding.EDITED]
+        return findings + self._learn()
+
+    def _find_in_bad_step(self) -> list[Finding]:
+        step = self._step
+        seen, streak, predictor = step.seen, step.own.streak, step.own.predictor
+        streak.steps += 1
+        streak.blown_up |= predictor.spans(seen.loss or 0.0) > 1 and seen.loss != math.inf
+        if streak.old_weights_pass:  # in a hold; and the live ones fail again after it
+            return [Finding.DAMAGED]
+        findings = []
+        if streak.steps == t.STREAK and seen.origin not in BAD_DATA and not step.own.unusable:
+            findings.append(Finding.BAD_STREAK)
+        if step.kind is not Step.NON_FINITE and streak.steps > t.WINDOW + t.PROBATION:
+            return (
+                [Finding.DATA_CHANGED, Finding.OVERFLOW]
+                if seen.overflow
+                else [Finding.DATA_CHANGED]
             )
+        if step.kind is not Step.WILD:
+            return [*findings, Finding.BAD_BATCH]
+        if seen.overflow:
+            return [*findings, Finding.OVERFLOW]
+        return [*findings, Finding.SPIKE] if predictor.is_spike(seen.grad_norm) else findings
 
-    def _damaged(self, finding: Finding) -> None:
-        """Rolls back to before the onset; on trial, unless the cause is plain."""
-        state, channel, seen = self.state, self.channel, self.seen
-        why, relapsed = self.describe(finding), blame.relapses(state, seen.step)
-        onset = blame.onset(state, channel, finding, seen.step)
-        target = self.ledger.before(onset, seen.step)
-        bug = blame.is_sudden_fault(channel, finding, seen)
-        too_fast = not bug and blame.implicates_rate(state, channel, finding, seen.step)
-        cut_to = blame.cut_for(state, channel, finding, seen) if too_fast else None
-        non_finite = finding in (Finding.NON_FINITE, Finding.CORRUPT)
-        cause = None if non_finite and not blame.is_blow_up(channel) else "unknown"
-        if self.config.mode == "stop":
-            suspect = "learning_rate" if too_fast or not channel.ceiling.proven else "unknown"
-            self.stop(finding.value, why, cause and suspect)
-        elif bug and relapsed >= SAME_BUG:
-            self.stop("fault_returns", f"{why}, again after {relapsed} rollbacks", None)
-        elif target is None:
-            self._without_snapshot(finding, why, cut_to, cause)
-        elif seen.step - target.step > self.config.max_rollback_steps:
-            situation = f"{why}, and the last good snapshot is past max_rollback_steps"
-            self.stop("rollback_too_far", situation, cause)
-        elif state.budgets.rollbacks > self.config.max_rollbacks - 1:
-            self.stop("rollback_budget", f"{why}, and the rollbacks are spent", cause)
-        elif finding in PLAINLY_WEIGHTS or (seen.loss is None and not non_finite):
-            self.roll_back(target, finding, why)
-            self.uphold(target.step, cut_to, finding.value, "the rate is the likely cause")
-        else:
-            trial = Trial.open(seen.channel, finding, channel.predictor, target.loss(seen.channel))
-            trial.cut_to = cut_to
-            self.roll_back(target, finding, why, trial)
+    def _find_in_hold(self, hold: Hold) -> list[Finding]:
+        step = self._step
+        seen, step.plan.update = step.seen, False
+        if seen.corrupt:
+            step.kind = Step.CORRUPT
+            return [Finding.CORRUPT]
+        if seen.edited:
+            return [Finding.HELD_ENOUGH]
+        if seen.optimizer != hold.optimizer:
+            return []
+        kind = step.own.predictor.judge(seen.loss, seen.grad_norm, seen.overflow)
+        hold.steps -= 1
+        hold.failed = kind in BAD_STEPS or not self._is_ordinary(seen.loss)
+        if seen.loss is not None and math.isfinite(seen.loss):
+            hold.losses.append(seen.loss)
+        return [] if hold.steps else [Finding.HELD_ENOUGH]
 
-    def _judge(self, trial: Trial) -> None:
-        seen, ledger = self.seen, self.ledger
-        self.plan.update = False
-        if seen.corrupt:  # the snapshot itself is bad
-            self.state.trial = ledger.stash = None
-            del ledger.entries[-1:]
-            self._damaged(Finding.CORRUPT)
+    def _learn(self) -> list[Finding]:
+        step = self._step
+        seen, own = step.seen, step.own
+        limit = own.clip_norm or math.inf
+        findings = (
+            [Finding.SPIKE] if step.kind is Step.SPIKE or (seen.grad_norm or 0) > limit else []
+        )
+        if own.predictor.accept(seen.loss, seen.grad_norm, own.ceiling.rate):
+            findings += self._find_in_statistics()
+        return findings
+
+    def _find_in_statistics(self) -> Iterator[Finding]:
+        run, own, now, at = self.run, self._step.own, self._step.now, self._step.seen.step
+        if run.stood_down_until is not None and at >= run.stood_down_until:
+            run.stood_down_until = None
+            own.predictor.rebaseline()
+        if own is not self._lead:
             return
-        match trial.hear(seen, trial.predictors[trial.channel].line(FAR_SPANS)):
-            case Verdict.BAD_BATCH:
-                self._skip(Finding.NON_FINITE, self.describe(Finding.NON_FINITE))
-            case Verdict.BAD_STRETCH:
-                self.undo_rollback(trial, seen.loss)
-                self.channel.waited = WILD_STREAK + len(trial.losses)
-            case Verdict.NEW_DATA:
-                self.undo_rollback(trial, trial.held)
-                self._accept_shift(trial.held)
-            case Verdict.BAD_WEIGHTS:
-                self.state.trial = ledger.stash = None
-                why = "the restored weights did well on fresh batches"
-                to_step = ledger.entries[-1].step if ledger.entries else seen.step
-                self.uphold(to_step, trial.cut_to, trial.reason, why)
+        if self._is_cut_old(own):
+            yield Finding.CALM
+        if run.adversarial:
+            return
+        if at >= run.next_contest and causes.is_too_fast(now):
+            yield Finding.TOO_FAST
+        if (risk := self._find_in_risk()) is not None:
+            yield risk
+        if run.trial is not None:
+            if run.trial.is_due(at):
+                yield Finding.CHECK_DUE
+        elif not now.is_high or now.age < t.WINDOW // 2:
+            yield Finding.HEALED
+        elif run.incident is None:
+            yield Finding.HIGH_LOSS
+        elif run.incident.is_due(at, now):
+            run.next_check = at + run.incident.patience // 2
+            yield Finding.CHECK_DUE
 
-    def _is_familiar(self, finding: Finding) -> bool:
-        """Data that alternates between easy and hard is not put on trial every time."""
-        limit, loss = self.channel.familiar_loss, self.seen.loss
-        if finding not in (Finding.JUMP, Finding.DRIFT) or limit is None or loss is None:
+    def _find_in_risk(self) -> Finding | None:
+        own, now = self._step.own, self._step.now
+        waited = self._step.seen.step - own.alert_since
+        if own.alert is Alert.CALM:
+            return Finding.RISK_RISING if now.risk >= t.WARN_RISK else None
+        if now.risk < t.WARN_RISK / 2:
+            return Finding.RISK_PASSED if waited >= t.WINDOW else None
+        if own.alert is Alert.WARNED:
+            return Finding.RISK_HIGH if now.risk >= t.TIGHTEN_RISK else None
+        due = waited >= t.PROBATION and self._step.seen.step >= self.run.next_contest
+        return Finding.RISK_LASTING if due and now.risk >= t.CUT_RISK else None
+
+    def _is_cut_old(self, own: OptimizerState) -> bool:
+        """A deep cut is a guess, and is eased soon. Any cut is forgiven in time."""
+        run, now, cap = self.run, own.predictor.assessment, own.ceiling.cap
+        calm = self._step.seen.step - run.calm_since
+        took = run.last_rollback.discarded if run.last_rollback else 0  # for the trouble to come
+        forgiven = calm >= max(t.FORGIVE_STEPS, t.FORGIVE_SHARE * now.age, t.STREAK * took)
+        if forgiven and run.tried and not run.budgets.recent_skips(self._step.seen.step):
+            run.tried.clear()
+        if cap is None or own.alert or not own.ceiling.scales:
             return False
-        return loss <= limit and not blame.rate_jumped(self.channel)
+        room = own.predictor.rate_for(t.SOUND_UPDATE) / (2 * cap)
+        guessed = 2 * cap <= own.ceiling.limit and calm >= t.WINDOW and now.has_learnt
+        return (guessed and 1 <= room < math.inf) or (forgiven and room >= 1 / 2)
 
-    def _accept_shift(self, loss: float) -> None:
-        """A new level is a change of data. One after another, with no fall between, is not."""
-        state, base = self.state, self.channel.predictor.baseline
-        last = state.shifts[-1] if state.shifts else math.nan
-        recovered = base.gain > abs(last) / 4
-        if recovered and abs(loss - last) <= SAME_LEVEL * abs(last):
-            self.channel.familiar_loss = max(loss, last) + SAME_LEVEL * abs(last)
-        earlier = [] if recovered else state.shifts[:1] + state.shifts[1:][2 - RISING_SHIFTS :]
-        state.shifts = [*earlier, loss]
-        if len(state.shifts) >= RISING_SHIFTS and loss > RISEN * abs(state.shifts[0]):
-            situation = "the loss rose to a new level again and again, on trusted weights too"
-            self.stop("rebaseline_budget", situation, "unknown")
+    def _is_deliberate_edit(self) -> bool:
+        """Edits that keep coming, such as a clamp, are part of the training."""
+        run, seen, now = self.run, self._step.seen, self._step.now
+        gap = math.inf if run.last_edit is None else seen.step - run.last_edit
+        run.last_edit = seen.step
+        jumped = (seen.loss or 0.0) - now.recent.loss > t.STREAK * now.recent.noise
+        return gap > 2 * t.PROBATION or (jumped and gap > len(run.optimizers))
+
+    def _is_ordinary(self, loss: float | None) -> bool:
+        return loss is None or self._step.own.predictor.spans(loss) <= 1
+
+    def _give_up_on_unusable(self, empty: bool) -> Finding:
+        step = self._step
+        step.own.streak = Streak()  # it holds only the last part of this run of steps
+        self._explain(step, Finding.NAN_LOSS if empty else Finding.BAD_BATCH)
+        why = f"{step.why} for {step.own.unusable} steps in a row"
+        return step.give_up("no_usable_steps", why, "no_targets" if empty else None)
+
+    # From findings to a plan.
+
+    def _answer(self) -> Plan:
+        step, findings = self._step, self._findings
+        plan = step.plan
+        while findings and not plan.compare:
+            finding = findings.pop(0)
+            if (remedy := self._remedy(finding)) is None:
+                continue
+            if finding not in ALREADY_EXPLAINED:
+                self._explain(step, finding)
+            if remedy is Remedy.STOP and finding is not Finding.FAULT_PERSISTS:
+                step.cause = self._cause_in_stop_mode()
+            found = getattr(step, remedy.value)()
+            if plan.restore is not None or plan.stop is not None:
+                findings.clear()  # they were about weights that are gone
+            findings[:0] = [] if found is None else [found]
+        if plan.compare:
+            return plan
+        if plan.update:
+            self._advance()
+        return self._as_mode_allows(step)
+
+    def _remedy(self, finding: Finding) -> Remedy | None:
+        remedy = REMEDIES.get((self.run.state, finding))
+        if remedy is not None and self._config.mode == "stop":
+            return IN_STOP_MODE.get(remedy, remedy)
+        return remedy
+
+    def _as_mode_allows(self, step: Remedies) -> Plan:
+        """An observer cannot know how the run would have answered a remedy.
+
+        So it reports each incident up to its first heavy one, and takes what follows as normal.
+        """
+        plan, run = step.plan, self.run
+        if self._config.mode != "observe":
+            return plan
+        if any(decision.action in HEAVY for decision in plan.decisions):
+            step.start_afresh(run.budgets.furthest)
+            run.dead = not step.seen.is_finite
+            for each in run.optimizers:
+                each.ceiling.lift()
+            self.begin(step.seen.step + 1)
+        return Plan(decisions=[replace(decision, applied=False) for decision in plan.decisions])
+
+    def _advance(self) -> None:
+        """An update goes ahead."""
+        step, run = self._step, self.run
+        sound, snapshot = step.kind is not Step.WILD, run.history.on_probation()
+        if sound and snapshot is not None and step.plan.snapshot is None:
+            snapshot.probation -= 1
+            if not snapshot.probation:
+                now = self._lead.predictor.assessment
+                run.history.trust(snapshot, good=run.adversarial or now.is_at_best)
+        elif sound and snapshot is None and run.budgets.updates + 1 >= run.next_snapshot:
+            step.take_snapshot()
+        run.budgets.advance()
+
+    def _remark(self) -> None:
+        """Says once what is odd about the rate."""
+        step = self._step
+        ceiling = step.own.ceiling
+        if self._resumed and ceiling.cap is not None and ceiling.scales:
+            step.reason = "cut_in_force"
+            held = f"a cut from before the resume is in force: it has {messages.cut(ceiling)}"
+            step.note("warn", f"{held}. lift_cut() ends it", notice=True)
+        self._resumed = False
+        if ceiling.scales and min(ceiling.schedule) < 0 and "negative_lr" not in self.run.tried:
+            step.reason, self.run.tried["negative_lr"] = "negative_lr", 1
+            what = f"the learning rate is negative ({min(ceiling.schedule):.3g})"
+            step.note("warn", f"{what}, as when a decay is stepped past its end; held it at zero")
+
+    def _begin_anew(self) -> None:
+        """The announced change is here. No rollback goes back across it."""
+        run, step = self.run, self._step
+        run.expects_change, run.last_edit = False, step.seen.step
+        run.history.go_back_to(None)
+        for predictor in run.predictors:
+            predictor.forget_levels()
+        if (snapshot := step.take_snapshot()) is not None:
+            snapshot.after_edit = True
+
+    def _set_aside(self) -> Snapshot | None:
+        """The live state that an experiment has replaced, for as long as it is the better one."""
+        run, trial = self.run, self.run.trial
+        if run.hold is not None:
+            return None if run.hold.for_streak else run.history.stash
+        return run.history.stash if trial and trial.is_contest and trial.lead <= 0 else None
+
+    def _better(self) -> Snapshot | None:
+        """A snapshot to go back to, where there is evidence of damage and no verdict yet."""
+        run, own = self.run, self._step.own
+        streak = own.streak
+        if self._config.mode != "protect":
+            return None
+        if streak.blown_up and streak.steps > 1 and streak.old_weights_pass is not False:
+            return causes.last_sound(run, 0, self._step.seen.step - streak.steps, None)
+        own = self._lead
+        shown = run.state is State.WATCHING and run.incident is not None
+        if shown and run.incident.shows_damage(own.predictor.assessment):  # type: ignore[union-attr]
+            return run.history.best() if causes.loss_measures_quality(run, own) else None
+        return None
+
+    def _settle_experiment(self, remedies: Remedies) -> bool:
+        if self._set_aside() is None:
+            return False
+        if self.run.hold is not None:
+            self.run.incident = None
+            remedies.end_hold()
         else:
-            self.rebaseline(loss)
+            remedies.take_back()
+        return True
 
-    def _without_snapshot(
-        self, finding: Finding, why: str, cut_to: float | None, cause: str | None
-    ) -> None:
-        if finding in (Finding.CORRUPT, Finding.NON_FINITE, Finding.WILD):
-            if finding is Finding.CORRUPT:
-                self.stop("no_snapshot", f"{why}, and there is no snapshot to go back to", cause)
-            else:  # only time can tell whether the batches are to blame
-                self.channel.waited = WILD_STREAK
-                self._skip(finding, why)
-            return
-        if cut_to is not None:
-            self.lower_rate(cut_to, finding.value, why)
-        if self.plan.stop is None:
-            self._accept_shift(self.seen.loss or 0.0)
+    def _cause_in_stop_mode(self) -> str | None:
+        own, kind = self._step.own, self._step.kind
+        if kind in (Step.NON_FINITE, Step.CORRUPT) and not causes.is_blow_up(own):
+            return None
+        if causes.rate_is_suspect(own):
+            return "learning_rate"
+        return "outlying_batches" if kind is Step.OUTLIER else "unknown"
+
+    def _explain(self, remedies: Remedies, finding: Finding) -> None:
+        words = messages.explain(finding, remedies.kind, remedies.seen, self.run)
+        remedies.reason, remedies.why = words
+
+    def _between_steps(self, step: int, reason: str, why: str) -> Remedies:
+        seen = Observation(step, None, None, optimizer=self.run.optimizers.index(self._lead))
+        remedies = Remedies(self._config, self.run, seen)
+        remedies.reason, remedies.why = reason, why
+        return remedies
+
+    def _open(self, seen: Observation) -> Remedies:
+        own = self._optimizer(seen.optimizer)
+        if seen.rates:
+            own.ceiling.follow(seen.rates, seen.has_scheduler)
+        return Remedies(self._config, self.run, seen)
+
+    def _optimizer(self, index: int) -> OptimizerState:
+        while len(self.run.optimizers) <= index:
+            self.run.optimizers.append(OptimizerState(Predictor(self._caution)))
+        return self.run.optimizers[index]
+
+    @property
+    def _lead(self) -> OptimizerState:
+        """Where optimizers share one loss, the first that is given it speaks for all."""
+        optimizers = self.run.optimizers
+        return next((o for o in optimizers if o.predictor.assessment.has_loss), optimizers[0])

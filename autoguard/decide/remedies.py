@@ -1,321 +1,502 @@
-"""Each remedy: what it changes in the state and the plan, and the decision that reports it."""
+"""Each remedy of the ladder: what it changes in the state and the plan, and how it is reported."""
 
 from typing import Any
 
+from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import blame, history, wording
-from autoguard.decide.budgets import SKIP_WINDOW, Budgets
-from autoguard.decide.ledger import PROBATION, Entry, Ledger
-from autoguard.decide.plan import Plan, Stop
-from autoguard.decide.state import Alert, Channel, PolicyState, Relapse
-from autoguard.decide.trial import Trial
-from autoguard.predict import heat
-from autoguard.predict.findings import Finding
+from autoguard.decide import causes, messages
+from autoguard.decide.budgets import Budgets
+from autoguard.decide.ceiling import Ceiling
+from autoguard.decide.experiments import Hold, Incident, Trial
+from autoguard.decide.ladder import Finding
+from autoguard.decide.plan import LIVE, Plan, Stop
+from autoguard.decide.run_state import Alert, LastRollback, RunState, Streak
+from autoguard.decide.snapshot_history import Snapshot
+from autoguard.predict import stats
+from autoguard.predict.assessment import Assessment, Step
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Predictor
 from autoguard.record.text import count, number
 from autoguard.record.types import Decision
 
-PERSISTENT_OVERFLOWS = 20  # in a row; a scaler needs fewer to come down from its first scale
+PLAIN_FAULTS = (Step.CORRUPT, Step.LEAP, Step.NON_FINITE, Step.OUTLIER, Step.WILD, Step.FIRST_SPIKE)
 
 
 class Remedies:
-    """`seen`, `channel` and `plan` belong to the step that is being decided."""
+    """Builds the plan of one step. A remedy returns a finding if it runs into one.
 
-    def __init__(self, config: GuardConfig, state: PolicyState | None = None) -> None:
-        self.config = config
-        self.state = state or PolicyState()
-        self.ledger = Ledger(config.max_rollback_steps)
-        self.interval = min(config.snapshot_interval, max(config.max_rollback_steps // 2, 1))
-        self.caution = config.sensitivity**-0.5
-        self.skip_budget = int(config.max_skip_share * SKIP_WINDOW)
-        self.seen, self.channel, self.plan = Observation(0, None, None), Channel(), Plan()
-        self._before: tuple[float, float | None] = 0.0, None
-        for channel in self.state.channels:
-            channel.predictor.caution = self.caution
+    Attributes:
+        kind: What the step looks like.
+        reason: Of the finding that is being answered, for programs.
+        why: The same, for people.
+        cause: For a stop, the cause as far as floats can tell.
+    """
 
-    # What the engine asks.
+    __slots__ = (
+        "_before",
+        "cause",
+        "config",
+        "kind",
+        "own",
+        "plan",
+        "reason",
+        "run",
+        "seen",
+        "why",
+    )
 
-    def begin(self, step: int, channels: int = 1) -> int | None:
-        """At a start or a resume. Returns the key of the first snapshot."""
-        self._channel(channels - 1)
-        self.ledger = Ledger(self.config.max_rollback_steps)
-        due = self.state.next_snapshot
-        key = history.anchor(self.state, self.ledger, step, self.interval)
-        self.state.next_snapshot = due or self.state.next_snapshot
-        return key
-
-    def halt(self, step: int, cause: str, situation: str) -> Plan:
-        """Stops for a fault that the engine found by itself."""
-        plan = self._open(Observation(step, None, None))
-        self.stop(cause, situation, None)
-        return plan
-
-    @property
-    def risk(self) -> float:
-        return max([channel.predictor.risk for channel in self.state.channels], default=0.0)
+    def __init__(self, config: GuardConfig, run: RunState, seen: Observation) -> None:
+        self.config, self.run, self.seen = config, run, seen
+        self.own = own = run.optimizers[seen.optimizer]
+        self.plan = Plan()
+        self.kind = Step.NORMAL
+        self.reason = self.why = ""
+        self.cause: str | None = None
+        self._before = own.ceiling.rate, own.clip_norm
 
     @property
-    def audit_due(self) -> bool:
-        """The state is checked before a snapshot of it is trusted, and after a wild step."""
-        entry = history.on_probation(self.ledger)
-        ending = entry is not None and entry.calm == PROBATION - 1
-        return ending or any(
-            decision.reason == Finding.WILD.value for decision in self.plan.decisions
-        )
+    def now(self) -> Assessment:
+        return self.own.predictor.assessment
 
-    @property
-    def overflows_persist(self) -> bool:
-        return any(channel.unusable > PERSISTENT_OVERFLOWS for channel in self.state.channels)
+    # For one step.
 
-    @property
-    def sample_due(self) -> bool:
-        return heat.sample_due(self.channel.predictor.baseline.count)
-
-    @property
-    def scales(self) -> list[float]:
-        """What to multiply each group's rate by; empty if there is no cut."""
-        ceiling = self.channel.ceiling
-        return [group.scale for group in ceiling.groups] if ceiling.is_cut else []
-
-    # The light remedies.
-
-    def skip(self, finding: Finding, why: str) -> None:
+    def leave_to_scaler(self) -> None:
         self.plan.update = False
-        self.state.budgets.skip(self.seen.step)
-        if self.config.mode == "stop":
-            self.stop(
-                finding.value, why, self._cause_of_wild_step() if finding is Finding.WILD else None
-            )
-        else:
-            self.note("skip", finding.value, f"{why}; skipped the step")
-
-    def clip(self, limit: float, finding: Finding) -> None:
-        reason, why = finding.value, f"the gradient norm was {number(self.seen.grad_norm or 0.0)}"
-        why = self.describe(finding) if finding is Finding.SPIKE else why
-        if self.config.mode == "stop":
-            self.note("warn", reason, why)
-            return
-        self.plan.clip = limit
-        reason = reason if finding is Finding.SPIKE else "tightened_clip"
-        self.note("clip", reason, f"{why}; clipped it to {number(limit)}", clipped_to=limit)
 
     def warn(self) -> None:
-        self._move_to(Alert.WARNED)
-        predictor = self.channel.predictor
-        self.note("warn", "rising_risk", wording.describe_risk(predictor), **predictor.signals)
+        signals = self.now.signals if self.reason == "rising_risk" else {}
+        if signals:
+            self._set_alert(Alert.WARNED)
+        self.note("warn", self.why, **signals)
 
-    def tighten_clip(self, limit: float) -> None:
-        if self.config.mode == "stop":
-            return
-        self._move_to(Alert.TIGHTENED)
-        self.channel.clip_norm, predictor = limit, self.channel.predictor
-        message = f"{wording.describe_risk(predictor)}; tightened the clip norm to {number(limit)}"
-        self.note("tighten_clip", "rising_risk", message, **predictor.signals)
+    def clip(self) -> None:
+        limit = min(self.own.predictor.peak_norm, self.own.clip_norm or float("inf"))
+        self.plan.clip = limit
+        self.note("clip", f"{self.why}; clipped it to {number(limit)}", clipped_to=limit)
+
+    def skip(self) -> Finding | None:
+        budgets = self.run.budgets
+        self.plan.update = False
+        budgets.skip(self.seen.step)
+        self.note("skip", f"{self.why}; skipped the step")
+        if len(budgets.skips) <= int(self.config.max_skip_share * t.SKIP_WINDOW):
+            return None
+        why = f"{len(budgets.skips)} of the last {self._window} steps had to be skipped"
+        cause = "outlying_batches" if self.kind is Step.OUTLIER else None
+        return self.give_up("skip_budget", why, cause)
+
+    # For a high loss.
+
+    def watch(self) -> None:
+        now, step, patience = self.now, self.seen.step, t.patience(self.now.age)
+        sudden = now.latest - now.best.loss > 2 * now.rise
+        # A jump is looked at promptly, so that a checkpoint in the meantime gets the best weights.
+        first = max(step, self.run.next_check) if sudden else step + patience // 2
+        self.run.incident = Incident(step, patience, first, sudden)
+
+    def stop_watching(self) -> None:
+        self.run.incident = None
+
+    def compare(self) -> Finding | None:
+        """Sets the live weights against older ones: on this batch, or else on the next few."""
+        run, streak = self.run, self.own.streak
+        testing = run.trial is not None and not streak.steps
+        other = run.history.stash if testing else self._reference()
+        if other is not None and self.seen.can_compare:
+            self.plan.compare = (other.key,) if streak.steps else (LIVE, other.key)
+            return None
+        if run.trial is not None:
+            if streak.steps:
+                return Finding.DAMAGED  # the slot that a hold needs is taken
+            run.trial.note(self.now.latest, run.trial.rival.recent.loss)
+            return run.trial.weigh(self.seen.step)
+        if not streak.steps and (finding := self._needs_hold()) is not Finding.CHECK_DUE:
+            return finding
+        if other is not None and self.config.mode == "protect" and self._set_aside(other):
+            self._hold(other)
+            return None
+        # With no experiment to be had, only a second sign tells damage from new data.
+        if streak.steps:
+            return None if other is None else Finding.DAMAGED
+        return Finding.DAMAGED if causes.has_second_sign(run, self.own) else Finding.DATA_CHANGED
+
+    def end_hold(self) -> Finding | None:
+        run, hold, stash = self.run, self.run.hold, self.run.history.stash
+        assert hold is not None
+        run.hold = run.history.stash = None
+        self.plan.restore = None if stash is None else stash.key
+        if hold.for_streak or run.incident is None:
+            self.own.streak.old_weights_pass = not hold.failed
+            return None
+        incident, now = run.incident, self.now
+        held = stats.median(hold.losses or [now.recent.loss])
+        damage = incident.note(now.recent.loss, held, now)
+        incident.levels.clear()
+        if incident.blames_data(damage, now):
+            run.familiar_loss = max(now.recent.loss, now.latest)
+            return Finding.DATA_CHANGED
+        if incident.exceeds(damage, now):
+            # The data may have eased just then, so the live weights are seen once more.
+            incident.held, incident.next_check = held, self.seen.step + t.SHORT_WINDOW
+        return None
+
+    def rebaseline(self) -> None:
+        run, now, streak = self.run, self.now, self.own.streak
+        new = self.seen.loss if streak.steps else now.recent.loss
+        if streak.steps:
+            self.own.predictor.forget_levels()
+        else:
+            self.own.predictor.rebaseline()
+        run.incident, run.next_check = None, self.seen.step + t.patience(now.age)
+        self.own.streak, run.budgets.skips = Streak(), []
+        run.next_snapshot = run.budgets.updates
+        moved = f"the loss moved from {number(now.best.loss)} to {number(new or 0.0)}"
+        message = f"{moved}, and the weights are not the cause; took that as normal"
+        self.reason = "data_changed"
+        self.note("rebaseline", message, old_loss=now.best.loss)
+
+    def accept_edit(self) -> None:
+        """What the user did to the weights stays. It is confirmed when its snapshot is trusted."""
+        now, loss = self.now, self.seen.loss
+        self.run.end_experiments()
+        if loss is not None and loss - now.recent.loss > t.STREAK * now.recent.noise:
+            moved = f"the loss moved from {number(now.recent.loss)} to {number(loss)}"
+            self.reason = Finding.EDITED.value
+            message = f"the weights were changed outside the optimizer and {moved}; kept the change"
+            self.note("rebaseline", message, old_loss=now.best.loss, notice=True)
+            self.own.predictor.forget_losses()
+        if (snapshot := self.take_snapshot()) is not None:
+            snapshot.after_edit = True
+
+    # For a rising risk.
+
+    def tighten_clip(self) -> None:
+        self._set_alert(Alert.TIGHTENED)
+        if limit := t.TIGHT_CLIP * self.now.recent.norm:
+            self.own.clip_norm = limit
+            message = f"{self.why}; tightened the clip norm to {number(limit)}"
+            self.note("tighten_clip", message, **self.now.signals)
+
+    def lift_clip(self) -> None:
+        self._set_alert(Alert.CALM)
+        if self.own.clip_norm is not None:
+            self.own.clip_norm, self.reason = None, "calm"
+            self.note("relax", "the risk has passed; lifted the clip norm")
+
+    def lower_rate(self) -> Finding | None:
+        if not self._can_cut:
+            return Finding.NO_CURE
+        self._open_trial(None, is_contest=False)
+        self._cut(causes.rate_to_cut_to(self.own, t.CUT))
+        return None
+
+    def raise_rate(self) -> None:
+        calm, self.run.calm_since = self.seen.step - self.run.calm_since, self.seen.step
+        for each in self.run.optimizers:
+            each.ceiling.raise_cap(2.0)
+        ceiling = self.own.ceiling
+        done = "lifted the cut" if ceiling.cap is None else "raised the cap"
+        self.note("relax", f"{calm} calm steps; {done}, so the learning rate is {ceiling.rate:.3g}")
+
+    # For damage.
+
+    def roll_back(self) -> Finding | None:
+        run, own, step, config = self.run, self.own, self.seen.step, self.config
+        plain = self.kind in PLAIN_FAULTS
+        if not plain and not causes.loss_measures_quality(run, own):
+            return Finding.DATA_CHANGED
+        bug, repeats = causes.is_bug(self.kind, self.seen, own), causes.repeats(run, step)
+        last = causes.recent_rollback(run, step)
+        futile = causes.cut_was_futile(run, own, step)
+        cleared = futile or (last is not None and last.cuts_are_futile)
+        gradual = not plain and run.incident is not None and not run.incident.sudden
+        too_fast = gradual or last is not None or causes.rate_is_suspect(own)
+        share = t.CUT if self.now.has_learnt else t.CONTEST_CUT
+        cut = too_fast and not (bug or cleared) and self.kind is not Step.FIRST_SPIKE
+        rate = causes.rate_to_cut_to(own, share) if cut else None
+        target = causes.last_sound(run, self.seen.optimizer, self._onset(), rate)
+        target = self._within_reach(target)
+        if bug and repeats >= 2:
+            return self.give_up("fault_returns", f"{self.why}, again after {repeats} rollbacks")
+        if target is None:
+            return self._without_snapshot(rate)
+        if run.budgets.rollbacks > config.max_rollbacks - 1:
+            return self._exhausted("rollback_budget", f"{self.why}, and the rollbacks are spent")
+        if rate is not None and not self._can_cut:
+            return self._exhausted(
+                "cut_budget", f"{self.why}, and the learning-rate cuts are spent"
+            )
+        discarded, uncut = run.budgets.updates - target.updates, self._ceilings() if cut else None
+        run.end_experiments()
+        if not plain:
+            self._open_trial(target, is_contest=False)
+        self._restore(target)
+        run.last_rollback = LastRollback(
+            step, discarded, run.budgets.furthest, repeats + 1, uncut, cleared
+        )
+        if rate is not None:
+            self.why = "the rate is the likely cause"
+            self._cut(rate)
+        elif futile and last is not None and last.uncut is not None:
+            self._uncut(last.uncut, "the trouble came back as fast under the cut")
+        return None
+
+    def contest(self) -> Finding | None:
+        """Sets the live state aside, and lets a lower rate compete from an earlier snapshot."""
+        run, rate = self.run, causes.rate_to_cut_to(self.own, t.CONTEST_CUT)
+        target = self._within_reach(
+            causes.last_sound(run, self.seen.optimizer, self.seen.step, rate)
+        )
+        run.next_contest = self.seen.step + t.WINDOW
+        if (
+            target is None
+            or not self._can_cut
+            or run.budgets.rollbacks > self.config.max_rollbacks - 1
+        ):
+            run.next_contest = 2 * self.seen.step
+            return None if self.now.has_learnt else Finding.NOT_LEARNING
+        if run.trial is None or run.history.stash is None or run.trial.lead > 0:
+            run.end_experiments()
+            self._open_trial(target, is_contest=True)
+        else:  # the challenger is too fast as well, and the next one meets the same rival
+            run.trial.ends += self.seen.step - run.trial.since
+            run.trial.since, run.trial.leads = self.seen.step, []
+        self._restore(target)
+        self.why = "to see whether it does better"
+        self._cut(rate)
+        return None
+
+    def keep(self) -> None:
+        self.run.trial = self.run.history.stash = None
+
+    def take_back(self) -> Finding | None:
+        """The better weights stay, and the cut goes."""
+        run, trial, stash = self.run, self.run.trial, self.run.history.stash
+        assert trial is not None
+        run.trial = run.history.stash = None
+        run.next_contest, run.last_rollback = t.STREAK * self.seen.step, None
+        self.reason, why = "no_better", "the remedy did no better than what it replaced"
+        if stash is not None and trial.lead < 0:
+            lost, regained = run.budgets.updates - trial.updates, stash.updates - trial.updates
+            message = f"{why}; brought back the weights of step {stash.step}"
+            self.note("undo_rollback", message, restored_steps=regained, discarded_steps=lost)
+            run.history.bring_back(stash)
+            self._load(stash)
+        self._uncut(trial.ceilings, why)
+        self.own.predictor.rebaseline()
+        self._set_alert(Alert.CALM)
+        return None if self.now.has_learnt else Finding.NOT_LEARNING
+
+    # When nothing helps.
 
     def stand_down(self) -> None:
-        self._move_to(Alert.CALM)
-        if self.channel.clip_norm is not None:
-            self.channel.clip_norm = None
-            self.note("relax", "calm", "the risk has passed; lifted the clip norm")
+        run, step = self.run, self.seen.step
+        run.end_experiments()
+        run.stood_down_until, self.reason = step + max(step, t.FORGIVE_STEPS), "stood_down"
+        until = f"until step {run.stood_down_until}, only absurd and non-finite steps are answered"
+        self.note("warn", f"{self.why}. No remedy is left, but the run is finite: {until}")
 
-    def settle(self) -> None:
-        """The norm has found a new level and stays there, with no harm to the loss."""
-        self._move_to(Alert.CALM)
-        base = self.channel.predictor.baseline
-        base.best.norm, base.best.high_norm = base.recent.norm, base.recent.high_norm
-        base.best.noise, self.channel.predictor.risk = base.recent.noise, 0.0
-        self.channel.clip_norm = None
-        self.note("relax", "new_level", "the run is steady at a new level; lifted the clip norm")
-
-    def lower_rate(self, to: float, reason: str, why: str) -> None:
-        state, channel = self.state, self.channel
-        if state.budgets.cuts > self.config.max_lr_cuts - 1:
-            self.stop("cut_budget", f"{why}, but the learning-rate cuts are spent", "unknown")
-            return
-        state.budgets.cuts += 1
-        state.calm_since = channel.alert_since = self.seen.step
-        factor = to / channel.ceiling.rate if channel.ceiling.rate else 1.0
-        # Optimizers under one guard are cut together, to keep the balance between them.
-        for other in state.channels:
-            if other.ceiling.rate:
-                share = factor if other is channel else max(factor, blame.RELAPSE_CUT)
-                other.ceiling.cut(other.ceiling.rate * share)
-        self.note("lower_lr", reason, f"{why}; {wording.describe_cut(channel)}")
-
-    def relax_rate(self, factor: float, largest_update: float) -> None:
-        state = self.state
-        calm, state.calm_since = self.seen.step - state.calm_since, self.seen.step
-        cool = (c for c in state.channels if c.predictor.heat.size * factor <= largest_update)
-        if sum(channel.ceiling.relax(factor) for channel in cool):
-            message = (
-                f"{calm} calm steps; raised the learning rate to {self.channel.ceiling.rate:.3g}"
-            )
-            self.note("relax", "calm", message)
-
-    # The heavy ones.
-
-    def roll_back(
-        self, target: Entry, finding: Finding, why: str, trial: Trial | None = None
-    ) -> None:
-        state, ledger, step = self.state, self.ledger, self.seen.step
-        discarded = state.budgets.depth - target.depth
-        message = f"{why}; rolled back to step {target.step}"
-        self.note(
-            "rollback", finding.value, message, to_step=target.step, discarded_steps=discarded
-        )
-        ledger.drop_after(target)
-        if trial is not None:
-            trial.depth = state.budgets.depth
-            trial.predictors = [channel.predictor for channel in state.channels]
-            self.plan.stash = ledger.stash = ledger.new_key(step, keep=target)
-            state.trial = trial
-            message = f"holding the restored weights still for {trial.steps} batches, to test them"
-            self.note("hold", "testing_weights", message, steps=trial.steps)
-        self.plan.restore, self.plan.update = target.key, False
-        state.budgets.rollbacks += 1
-        self._set_depth(target.depth)
-        for index, channel in enumerate(state.channels):
-            known = index < len(target.predictors)
-            channel.predictor = target.predictors[index].copy() if known else self._predictor()
-            channel.predictor.last_good = max(channel.predictor.last_good, target.step)
-            channel.alert, channel.clip_norm = Alert.CALM, None
-
-    def uphold(self, to_step: int, cut_to: float | None, reason: str, why: str) -> None:
-        """The rollback stands."""
-        state, step = self.state, self.seen.step
-        state.relapse = Relapse(
-            step, to_step, blame.relapses(state, step) + 1, state.budgets.furthest
-        )
-        state.calm_since = step
-        if cut_to is not None:
-            self.lower_rate(min(cut_to, self.channel.ceiling.rate), reason, why)
-
-    def undo_rollback(self, trial: Trial, held: float | None) -> None:
-        state, stash = self.state, self.ledger.stash
-        state.trial = self.ledger.stash = None
-        state.budgets.rollbacks = max(state.budgets.rollbacks - 1, 0.0)
-        if stash is None:  # there was no memory for it, or the run was resumed since
-            return
-        self.plan.restore, restored = stash, trial.depth - state.budgets.depth
-        self._set_depth(trial.depth)
-        for channel, predictor in zip(state.channels, trial.predictors, strict=False):
-            channel.predictor = predictor
-        message = (
-            f"the step was as bad on trusted weights (loss {number(held or 0.0)}), so they were "
-            f"not the cause; brought back {count(restored, 'step')} of work"
-        )
-        self.note("undo_rollback", "data_changed", message, restored_steps=restored)
-
-    def rebaseline(self, loss: float) -> None:
-        state, old = self.state, self.channel.predictor.baseline
-        self.start_afresh()
-        if old.top_norm and not self.channel.predictor.adversarial:
-            # The first gradients of new data can be large enough to kill a network.
-            self._move_to(Alert.TIGHTENED)
-            # An adaptive optimizer loses no speed to a tight clip, and keeps its moments fresh.
-            self.channel.clip_norm = old.top_norm if self.seen.proportional else old.peak_norm / 2
-        moved = f"the loss moved from {number(old.best.loss)} to {number(loss)} for good"
-        self.note(
-            "rebaseline", "data_changed", f"{moved}; took that as normal", old_loss=old.best.loss
-        )
-        self.plan.update = False
-        state.anchor_depth = state.budgets.depth
-        self.plan.snapshot = history.anchor(state, self.ledger, self.seen.step + 1, self.interval)
-
-    def start_afresh(self) -> None:
-        for channel in self.state.channels:
-            channel.predictor, channel.waited = self._predictor(), None
-            channel.predictor.last_good = self.seen.step
-            channel.alert, channel.clip_norm = Alert.CALM, None
-
-    def stop(self, reason: str, situation: str, cause: str | None) -> None:
-        state, best = self.state, self.ledger.best()
-        facts: dict[str, Any] = {"lr": self.channel.ceiling.rate}
-        facts["skip_share"] = len(state.budgets.recent_skips(self.seen.step)) / self.window
+    def stop(self) -> None:
+        run, step, best = self.run, self.seen.step, self.run.history.best_ever()
+        facts: dict[str, Any] = {"lr": self.own.ceiling.rate}
+        facts["skip_share"] = len(run.budgets.recent_skips(step)) / self._window
         if best is not None:
-            facts |= {"to_step": best.step, "discarded_steps": state.budgets.depth - best.depth}
-        self.note("stop", reason, f"{situation}; stopped the run", **facts)
-        tried = wording.remedies(state.tried)
-        self.plan.stop = Stop(reason, situation, tried, cause, facts, best.step if best else None)
+            discarded = max(run.budgets.updates - best.updates, 0)
+            facts |= {"to_step": best.step, "discarded_steps": discarded}
+        self.note("stop", f"{self.why}; stopped the run", **facts)
+        tried, restored = messages.remedies(run.tried), best.step if best else None
+        self.plan.stop = Stop(self.reason, self.why, tried, self.cause, facts, restored)
         self.plan.update, self.plan.snapshot = False, None
         self.plan.restore = best.key if best else None
         # Whoever resumes from the stop's checkpoint has mended something, and gets a fresh start.
-        depth = best.depth if best else state.budgets.depth
-        self.start_afresh()
-        for channel in state.channels:
-            channel.unusable = 0
-        self.state = PolicyState(state.channels, Budgets(depth=depth, furthest=depth))
-        self.state.calm_since = self.seen.step
+        self.start_afresh(best.updates if best else run.budgets.updates)
 
-    # Book-keeping.
+    # What the remedies share.
 
-    def advance(self, calm: bool) -> None:
-        """An update goes ahead."""
-        state = self.state
-        state.budgets.advance()
-        history.note_step(state, self.ledger, self.seen, calm)
-        if (
-            calm
-            and state.budgets.depth >= state.next_snapshot
-            and not history.on_probation(self.ledger)
-        ):
-            self.plan.snapshot = history.record(
-                state, self.ledger, self.seen.step + 1, self.interval
-            )
+    def give_up(self, reason: str, why: str, cause: str | None = None) -> Finding:
+        self.reason, self.why, self.cause = reason, why, cause
+        return Finding.FAULT_PERSISTS
 
-    @property
-    def window(self) -> int:
-        return min(self.seen.step + 1, SKIP_WINDOW)
+    def start_afresh(self, updates: int) -> None:
+        run = self.run
+        run.end_experiments()
+        run.budgets, run.tried = Budgets(updates=updates, furthest=updates), {}
+        run.last_rollback, run.stood_down_until, run.calm_since = None, None, self.seen.step
+        for each in run.optimizers:
+            each.predictor, each.unusable = Predictor(each.predictor.caution), 0
+            each.alert, each.clip_norm = Alert.CALM, None
 
-    def describe(self, finding: Finding) -> str:
-        return wording.describe(finding, self.seen, self.channel.predictor)
+    def take_snapshot(self) -> Snapshot | None:
+        """Of the state at the end of this step."""
+        run, config, updates = self.run, self.config, self.run.budgets.updates + self.plan.update
+        most = min(config.snapshot_interval, max(config.max_rollback_steps // 2, 1))
+        run.next_snapshot = updates + min(max(updates, 2 * t.PROBATION), most)
+        if (unproven := run.history.on_probation()) is not None:
+            run.history.snapshots.remove(unproven)
+        if (snapshot := run.history.add(self.seen.step + 1, updates, run.predictors)) is not None:
+            snapshot.probation, self.plan.snapshot = t.PROBATION, snapshot.key
+            run.history.snapshots.append(snapshot)
+        return snapshot
 
-    def note(self, action: str, reason: str, message: str, **evidence: Any) -> None:
-        channel, (rate_before, clip_before) = self.channel, self._before
-        self._before = channel.ceiling.rate, channel.clip_norm
-        self.state.tried[action] = self.state.tried.get(action, 0) + 1
-        known_rate = bool(channel.ceiling.groups)
+    def restore_for_good(self, target: Snapshot) -> None:
+        self.run.end_experiments()
+        self._restore(target)
+
+    def note(self, action: str, message: str, **evidence: Any) -> None:
+        own, (rate_before, clip_before) = self.own, self._before
+        self._before = own.ceiling.rate, own.clip_norm
+        self.run.tried[action] = self.run.tried.get(action, 0) + 1
+        known_rate = bool(own.ceiling.groups)
         decision = Decision(
             step=self.seen.step,
             action=action,
-            reason=reason,
+            reason=self.reason,
             message=message,
-            evidence={**evidence, **wording.evidence(self.seen, channel.predictor)},
+            evidence={**evidence, **messages.evidence(self.seen, own)},
             lr_before=rate_before if known_rate else None,
-            lr_after=channel.ceiling.rate if known_rate else None,
+            lr_after=own.ceiling.rate if known_rate else None,
             clip_before=clip_before,
-            clip_after=evidence.get("clipped_to", channel.clip_norm),
+            clip_after=evidence.get("clipped_to", own.clip_norm),
         )
         self.plan.decisions.append(decision)
 
-    def _open(self, seen: Observation) -> Plan:
-        self.seen, self.plan = seen, Plan()
-        self.channel = channel = self._channel(seen.channel)
-        channel.ceiling.follow(seen.rates)
-        self._before = channel.ceiling.rate, channel.clip_norm
-        return self.plan
+    @property
+    def _window(self) -> int:
+        return min(self.seen.step + 1, t.SKIP_WINDOW)
 
-    def _channel(self, index: int) -> Channel:
-        channels = self.state.channels
-        while len(channels) <= index:
-            channels.append(Channel(self._predictor()))
-            for channel in channels:
-                channel.predictor.adversarial = len(channels) > 1
-        return channels[index]
+    @property
+    def _can_cut(self) -> bool:
+        return self.run.budgets.cuts <= self.config.max_lr_cuts - 1
 
-    def _predictor(self) -> Predictor:
-        return Predictor(self.caution, adversarial=len(self.state.channels) > 1)
+    def _reference(self) -> Snapshot | None:
+        if self.own.streak.steps:
+            return causes.last_sound(self.run, self.seen.optimizer, self._onset(), None)
+        return self.run.history.best()
 
-    def _move_to(self, alert: Alert) -> None:
-        self.channel.alert, self.channel.alert_since = alert, self.seen.step
+    def _onset(self) -> int:
+        """The last step at which the weights were sound."""
+        run, best = self.run, self.run.history.best()
+        sick = run.incident is not None and (
+            self.kind not in PLAIN_FAULTS
+            or run.incident.shows_damage(self.now)
+            or causes.has_second_sign(run, self.own)
+        )
+        return best.step if sick and best else self.seen.step - self.own.streak.steps
 
-    def _set_depth(self, depth: int) -> None:
-        state = self.state
-        state.budgets.depth = depth
-        state.next_snapshot = depth + min(history.FIRST_INTERVAL, self.interval)
+    def _needs_hold(self) -> Finding | None:
+        """A hold costs steps, so the loss must have been clearly high for longer."""
+        incident, now, familiar = self.run.incident, self.now, self.run.familiar_loss
+        assert incident is not None
+        if incident.held is not None:
+            damage, incident.held = incident.note(now.latest, incident.held, now), None
+            return Finding.DAMAGED if incident.exceeds(damage, now) else None
+        if not incident.is_lasting(now):
+            return None
+        seen_before = familiar is not None and now.recent.loss <= familiar + abs(familiar) / 2
+        harmless = seen_before and not causes.has_second_sign(self.run, self.own)
+        if harmless or not causes.loss_measures_quality(self.run, self.own):
+            return Finding.DATA_CHANGED
+        return Finding.CHECK_DUE
 
-    def _cause_of_wild_step(self) -> str:
-        channel = self.channel
-        too_fast = channel.predictor.heat.since is not None or blame.rate_jumped(channel)
-        return "learning_rate" if too_fast else "outlying_batches"
+    def _hold(self, old: Snapshot) -> None:
+        for_streak = bool(self.own.streak.steps)
+        steps = 1 if for_streak else t.HOLD_STEPS
+        self.run.hold = Hold(self.seen.optimizer, steps, for_streak)
+        self.plan.restore, self.plan.update, self.plan.clip = old.key, False, None
+        self.reason = "testing_weights"
+        tried = f"trying the weights of step {old.step} on the next {count(steps, 'step')}"
+        self.note("hold", f"{self.why}; {tried}, with no updates", steps=steps)
+
+    def _set_aside(self, keep: Snapshot | None) -> bool:
+        run = self.run
+        stash = run.history.add(self.seen.step, run.budgets.updates, run.predictors, keep)
+        run.history.stash, self.plan.stash = stash, None if stash is None else stash.key
+        return stash is not None
+
+    def _open_trial(self, target: Snapshot | None, is_contest: bool) -> None:
+        """The remedy gets as many steps as it throws away, within a bound."""
+        run, step = self.run, self.seen.step
+        updates = run.budgets.updates if target is None else target.updates
+        steps = max(t.PATIENCE, min(run.budgets.updates - updates, 2 * t.YOUNG))
+        run.incident = None
+        if self.now.has_loss:
+            self._set_aside(target)
+            first = step + t.WINDOW // 2
+            run.trial = Trial(
+                step, step + steps, first, updates, self.now, self._ceilings(), is_contest
+            )
+
+    def _within_reach(self, target: Snapshot | None) -> Snapshot | None:
+        oldest = self.run.budgets.updates - self.config.max_rollback_steps
+        if target is None or target.updates >= oldest:
+            return target
+        self.why += ", and its onset lies further back than max_rollback_steps allows"
+        return next((s for s in self.run.history.usable() if s.updates >= oldest), None)
+
+    def _without_snapshot(self, rate: float | None) -> Finding | None:
+        if self.run.history.usable():
+            return self._exhausted("rollback_too_far", self.why)
+        self.why += ", and there is no snapshot to go back to"
+        if self.kind in (Step.CORRUPT, Step.NON_FINITE):
+            return self.give_up("no_snapshot", self.why)
+        if rate is None or not self._can_cut:
+            return Finding.NO_CURE
+        self.run.incident = None
+        self.own.predictor.rebaseline()
+        self._cut(rate)
+        return None
+
+    def _exhausted(self, reason: str, why: str) -> Finding:
+        """Only a fault that was seen ends a run."""
+        non_finite = self.kind in (Step.NON_FINITE, Step.CORRUPT)
+        cause = None if non_finite and not causes.is_blow_up(self.own) else "unknown"
+        stop = self.give_up(reason, why, cause)
+        return stop if self.kind in PLAIN_FAULTS else Finding.NO_CURE
+
+    def _restore(self, target: Snapshot) -> None:
+        run = self.run
+        discarded = run.budgets.updates - target.updates
+        message = f"{self.why}; rolled back to step {target.step}"
+        self.note("rollback", message, to_step=target.step, discarded_steps=discarded)
+        run.budgets.rollbacks += 1
+        run.history.go_back_to(target)
+        self._load(target)
+
+    def _load(self, target: Snapshot) -> None:
+        run = self.run
+        self.plan.restore, self.plan.update, self.plan.clip = target.key, False, None
+        self.plan.snapshot = None
+        run.budgets.updates, run.calm_since = target.updates, self.seen.step
+        run.next_snapshot = target.updates + min(2 * t.PROBATION, self.config.snapshot_interval)
+        for index, each in enumerate(run.optimizers):
+            known = index < len(target.predictors)
+            fresh = Predictor(each.predictor.caution)
+            each.predictor = target.predictors[index].copy() if known else fresh
+            each.alert, each.clip_norm = Alert.CALM, None
+
+    def _cut(self, to: float) -> None:
+        run, own = self.run, self.own
+        run.budgets.cuts += 1
+        run.calm_since = own.alert_since = self.seen.step
+        factor = to / own.ceiling.rate if own.ceiling.rate else 1.0
+        # Optimizers under one guard are cut together, to keep the balance between them.
+        for each in run.optimizers:
+            if each.ceiling.rate:
+                each.ceiling.cut(
+                    each.ceiling.rate * (factor if each is own else max(factor, t.CUT))
+                )
+        self.note("lower_lr", f"{self.why}; {messages.cut(own.ceiling)}")
+
+    def _uncut(self, earlier: list[Ceiling], why: str) -> None:
+        before = self.own.ceiling.rate
+        for each, ceiling in zip(self.run.optimizers, earlier, strict=False):
+            each.ceiling.go_back_to(ceiling)
+        if (rate := self.own.ceiling.rate) != before:
+            self.reason = "no_better"
+            self.note("relax", f"{why}; took the cut back, so the learning rate is {rate:.3g}")
+
+    def _ceilings(self) -> list[Ceiling]:
+        return [each.ceiling.copy() for each in self.run.optimizers]
+
+    def _set_alert(self, alert: Alert) -> None:
+        self.own.alert, self.own.alert_since = alert, self.seen.step

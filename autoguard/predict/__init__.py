@@ -1,1 +1,1 @@
-"""From floats to findings and a risk. No torch."""
+"""From floats to an assessment of the run. No torch."""

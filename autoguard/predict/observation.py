@@ -14,12 +14,16 @@ class Observation:
         loss: None when it is not given.
         grad_norm: Unscaled and before clipping. None only in the replay of a log without it.
         rates: The scheduled learning rate of each parameter group.
-        channel: Which of the guard's optimizers is stepping.
+        optimizer: The index of the one that is stepping.
+        has_scheduler: A scheduler sets its rates, so a sudden drop is no correction by hand.
         proportional: Its updates grow with the gradient, as SGD's do and Adam's do not.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
         update_size: |change| / |weights| of this optimizer's last update, if it was sampled.
-        weight_norm: The size of the weights, at the steps where the state was checked.
+        weight_size: The size of that sample of the weights.
+        weight_norm: The size of all the weights, at the steps where the state was checked.
         regrouped: Parameters were added or unfrozen, so the norm may settle at a new level.
+        edited: Something other than the optimizer has written to the weights since the last step.
+        can_compare: This batch can be evaluated again, on other weights.
         origin: The cause that an inspection found for a non-finite value.
         corrupt: The weights or the optimizer state hold a non-finite value.
     """
@@ -28,12 +32,16 @@ class Observation:
     loss: float | None
     grad_norm: float | None
     rates: Sequence[float] = ()
-    channel: int = 0
+    optimizer: int = 0
+    has_scheduler: bool = False
     proportional: bool = False
     overflow: bool = False
     update_size: float | None = None
+    weight_size: float | None = None
     weight_norm: float | None = None
     regrouped: bool = False
+    edited: bool = False
+    can_compare: bool = False
     origin: str | None = None
     corrupt: bool = False
 

@@ -1,218 +1,209 @@
-"""Judges each step of one optimizer against its baseline: a finding, and a risk."""
+"""Keeps one optimizer's statistics in bounded memory, and judges each step against them."""
 
 import math
-import pickle
 from dataclasses import dataclass, field, replace
 
-from autoguard.predict import damage, risk, stats
-from autoguard.predict.baseline import FIRST_STEPS, WINDOW, Baseline
-from autoguard.predict.findings import Finding
-from autoguard.predict.heat import YOUNG_STEPS, Heat
+from autoguard import thresholds as t
+from autoguard.predict import risk, stats
+from autoguard.predict.assessment import Assessment, Level, Step
 from autoguard.predict.observation import Observation
-
-# The early signals. The benchmark takes each one out in turn, to show that it earns its place.
-SIGNALS = frozenset({"norm_trend", "loss_variance", "update_size"})
-
-SPIKE = 8.0  # times the largest recent norm
-HARD_BATCH_SPIKE = 3.0  # times the largest norm ever, when a high loss explains the gradient
-FIRST_SPIKE, EARLY_SPIKE = 300.0, 40.0  # zero-initialised layers make the first norms tiny
-ABSURD_SPANS = 1000.0  # such a loss needs no witness, once the run has a history
-HARD_SOURCE = 2  # lone outliers, after which the next are trained on
-WEIGHT_LEAP = 10.0  # times the size of the weights at the last check
-LEAP_STEPS = 500  # over longer, that much growth can be healthy
-STREAK_DOUBT = 0.75  # what each step of a streak leaves of the chance that all is well
-LONGEST_STREAK = 4 * WINDOW  # steps; a high loss that no witness has blamed by then is the new best
-OVERFLOW_MEMORY = 0.02  # the weight of one step in the share of overflows
 
 
 @dataclass(slots=True)
 class Predictor:
-    """`assess` each step, then `accept` it unless it is rejected.
+    """`screen` each step, then `accept` it if it is trained on. Only its methods change it.
 
     Attributes:
         caution: Multiplies the thresholds: it falls as the sensitivity rises.
-        adversarial: The loss is one side of a game, and may rise in a healthy run.
-        streak: The losses of the current run of suspect steps; non-finite ones as None.
-        streak_norm: The largest norm among them.
-        first_growth: The norm of the first of them, over the usual one.
-        lone_outliers: Wild batches so far that came alone, and were not garbage.
+        age: Steps accepted.
+        losses: The last two windows.
+        norms: The same.
+        span: The size of the run's losses.
+        peak_norm: The largest usual norm. It halves over the run's age.
         spikes: Spikes in a row.
-        overflows: The recent share of steps that overflowed.
-        last_good: The last step at which the loss was known to be near its best.
-        risk: From 0 to 1.
-        signals: What the risk is made of; each is zero when calm, and about one when alarming.
+        rate: Of the last update, which is the one that the next sample measures.
+        mobility: The last update sizes, on the first weights, for each unit of the rate.
+        first_size: The size of the sampled weights at the start.
+        weight_norm: The size of all the weights at the last check, and the age then.
+        assessment: Renewed every few steps.
     """
 
     caution: float = 1.0
-    adversarial: bool = False
-    baseline: Baseline = field(default_factory=Baseline)
-    heat: Heat = field(default_factory=Heat)
-    streak: list[float | None] = field(default_factory=list)
-    streak_norm: float = 0.0
-    first_growth: float = 0.0
-    lone_outliers: int = 0
+    age: int = 0
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    span: float = 0.0
+    peak_norm: float = 0.0
     spikes: int = 0
-    overflows: float = 0.0
-    last_good: int = 0
-    risk: float = 0.0
-    signals: dict[str, float] = field(default_factory=dict)
+    rate: float = 0.0
+    mobility: list[float] = field(default_factory=list)
+    first_size: float = 0.0
+    weight_norm: tuple[float, int] = (0.0, 0)
+    assessment: Assessment = field(default_factory=Assessment)
 
-    def assess(self, seen: Observation, rate: float) -> Finding:
-        """The per-step screens. `rate` is the effective learning rate."""
-        loss, norm, base = seen.loss, seen.grad_norm, self.baseline
+    def screen(self, seen: Observation) -> Step:
+        """Also notes what was measured of the weights, which holds whatever the batch is like."""
         if seen.regrouped:
-            base.forget_norms()
-        if "update_size" in SIGNALS:
-            self.heat.follow(seen, rate, base)
+            self.norms, self.peak_norm, self.first_size = [], 0.0, 0.0
+            self.weight_norm = 0.0, 0
+        if seen.update_size is not None and self.rate > 0:
+            self._note_update(seen.update_size, seen.weight_size)
         if seen.corrupt:
-            return Finding.CORRUPT
+            return Step.CORRUPT
         if seen.weight_norm is not None and self._weights_leapt(seen.weight_norm):
-            return Finding.LEAP
-        if base.count > FIRST_STEPS:  # a scaler begins by overflowing until it finds its level
-            self.overflows += OVERFLOW_MEMORY * (seen.overflow - self.overflows)
-        if loss is not None and not math.isfinite(loss):
-            return Finding.EMPTY if norm == 0 else self._suspect(Finding.NON_FINITE, None, None)
-        if norm is not None and not math.isfinite(norm) and not seen.overflow:
-            # A loss that is far too high says why the gradient overflowed.
-            far = loss is not None and bool(base.losses) and loss > self.line(damage.WILD_SPANS)
-            return self._suspect(Finding.NON_FINITE, loss if far else None, None)
-        norm = None if seen.overflow else norm
-        if loss is not None and base.losses and self._is_high(loss):
-            if self._is_wild(loss, norm):
-                if self._is_hard_source(loss):
-                    return Finding.OVERFLOW if seen.overflow else Finding.NORMAL
-                return self._suspect(Finding.WILD, loss, norm)
-            self._suspect(Finding.NORMAL, loss, norm)
-            if damage.has_jumped(self, rate):
-                return Finding.JUMP
-        elif self.streak:
-            self._end_streak()
-        if seen.overflow:
-            return Finding.OVERFLOW
-        spiked = norm is not None and self._is_spike(loss, norm)
-        self.spikes = self.spikes + 1 if spiked else 0
-        return Finding.SPIKE if spiked else Finding.NORMAL
+            return Step.LEAP
+        if self.age == t.SHORT_WINDOW and not seen.proportional and self._began_with_spike():
+            return Step.FIRST_SPIKE
+        return self.judge(seen.loss, seen.grad_norm, seen.overflow)
 
-    def accept(self, seen: Observation, rate: float) -> Finding:
-        """Learns from a step that is not rejected, and runs the slow tests when they are due."""
-        base, norm = self.baseline, seen.grad_norm
-        if self.spikes:  # a lone spike teaches nothing; a lasting one is let in by degrees
-            norm = 2 * base.peak_norm if self.spikes > 1 else None
-        if seen.loss == 0 and not norm:
-            return Finding.NORMAL  # a batch with nothing to learn says nothing of the others
-        best_before = base.best.loss
-        if not base.add(seen.loss, norm, rate, suspect=0 < len(self.streak) <= damage.HIGH_STREAK):
-            return Finding.NORMAL
-        if len(self.streak) == LONGEST_STREAK:  # or no snapshot would ever be trusted again
-            base.best = replace(base.recent)
-            self._end_streak()
-        # A network that died young also cools down, and has its lucky lows.
-        progress = base.best.loss < best_before and (base.has_learnt or base.count > YOUNG_STEPS)
-        if progress or (not base.losses and self.norm_growth < 2):
-            self.heat.note_progress(seen.step, rate)
-        good = base.rise <= base.best.noise / 2 if base.losses else self.norm_growth < 2
-        if good and not self.streak:
-            self.last_good = seen.step - min(base.count, WINDOW // 2) + 1
-        self._update_risk()
-        if base.count == FIRST_STEPS and not seen.proportional and self._began_with_freak():
-            return Finding.FREAK
-        return damage.slow_finding(self, rate, self.norm_growth if "norm_trend" in SIGNALS else 1.0)
+    def judge(self, loss: float | None, norm: float | None, overflow: bool = False) -> Step:
+        """The step by its loss and its norm alone. It changes nothing."""
+        if norm is not None and not math.isfinite(norm) and not overflow:
+            return Step.NON_FINITE
+        if loss is not None and not math.isfinite(loss):
+            return Step.NON_FINITE if norm is None else Step.NAN_LOSS
+        spans = self.spans(loss) if loss is not None and self.losses else 0.0
+        if spans > t.WILD_SPANS and self._is_span_credible(norm):
+            return Step.OUTLIER if spans > t.OUTLIER_SPANS else Step.WILD
+        if overflow:
+            return Step.OVERFLOW
+        if self.is_spike(norm):
+            return Step.WILD if loss is None else Step.SPIKE
+        return Step.NORMAL
+
+    def spans(self, loss: float) -> float:
+        """How far a loss lies above the best."""
+        size = self.caution * self.span
+        return (loss - self.assessment.best.loss) / size if size else 0.0
+
+    def is_spike(self, norm: float | None) -> bool:
+        factor = t.SPIKE if len(self.norms) > t.SHORT_WINDOW else t.FIRST_SPIKE
+        return norm is not None and 0 < (1 + self.caution * (factor - 1)) * self.peak_norm < norm
+
+    def accept(self, loss: float | None, norm: float | None, rate: float) -> bool:
+        """Learns from a step that is trained on. Returns whether the assessment is new."""
+        self.rate = rate
+        if loss is not None and not math.isfinite(loss):
+            loss = None
+        if not loss and not norm:
+            return False  # a batch with nothing to learn says nothing of the others
+        self.age += 1
+        if loss is not None:
+            self.losses.append(loss)
+        self.spikes = self.spikes + 1 if self.is_spike(norm) else 0
+        if norm:
+            self.norms.append(norm)
+            if not 0 < self.spikes < t.WINDOW:  # a lasting spike is the new size of the norm
+                self.peak_norm = max(norm, self.peak_norm * (1 - 0.7 / max(self.age, t.YOUNG)))
+        if self.age % t.STRIDE and max(len(self.losses), len(self.norms)) > t.WINDOW:
+            return False
+        del self.losses[: -2 * t.WINDOW], self.norms[: -2 * t.WINDOW]
+        self._assess()
+        return True
+
+    def rebaseline(self) -> None:
+        """The present level is normal."""
+        now = self.assessment
+        level = now.recent._replace(loss=max(now.recent.loss, now.latest))
+        self.span = max(self.span, abs(level.loss))
+        self.assessment = replace(now, best=level)
+
+    def forget_losses(self) -> None:
+        self.losses = []
+
+    def forget_levels(self) -> None:
+        """Whatever comes next is normal."""
+        self.losses, self.norms, self.peak_norm, self.weight_norm = [], [], 0.0, (0.0, 0)
+        self.assessment = replace(self.assessment, best=self.assessment.recent, risk=0.0)
 
     def copy(self) -> "Predictor":
-        return pickle.loads(pickle.dumps(self))  # several times faster than `copy.deepcopy`
+        lists = {name: list(getattr(self, name)) for name in ("losses", "norms", "mobility")}
+        return replace(self, **lists)  # type: ignore[arg-type]
 
     @property
-    def bad_steps(self) -> int:
-        """The steps of the streak that were non-finite or far too high, not merely high."""
-        return sum(loss is None or loss > self.line(1) for loss in self.streak)
+    def sample_due(self) -> bool:
+        """Whether to measure the coming update. An old run changes slowly."""
+        stride = t.STRIDE if self.age < 2 * t.YOUNG else t.STRIDE**2
+        return self.age <= t.PROBATION or self.age % stride == 0
 
-    def factor(self, usual: float) -> float:
-        """A threshold that is a ratio stays above 1 at any sensitivity."""
-        return 1 + self.caution * (usual - 1)
+    def rate_for(self, update_size: float) -> float:
+        """The rate that gives such updates. By the least sample, as trouble inflates the rest."""
+        least = min(self.mobility, default=0.0)
+        return update_size / least if least else math.inf
 
-    def line(self, spans: float) -> float:
-        return self.baseline.best.loss + self.caution * spans * self.baseline.span
+    def _is_span_credible(self, norm: float | None) -> bool:
+        """The first losses may lie near zero by chance, so a second sign must back them."""
+        steep = norm is None or not norm < t.TIGHT_CLIP * self.peak_norm
+        return steep or len(self.losses) >= t.WINDOW or self.rate > self.rate_for(1.0)
 
-    @property
-    def norm_growth(self) -> float:
-        base = self.baseline
-        return base.recent.norm / base.best.norm if base.best.norm else 1.0
-
-    @property
-    def is_worsening(self) -> bool:
-        """Tells a trend, which a lower rate may stop, from a shift to a new level."""
-        base = self.baseline
-        series = base.norms or base.losses
-        newer, older = series[-WINDOW // 2 :], series[-WINDOW : -WINDOW // 2]
-        if not older or base.is_improving():
-            return False
-        return stats.median(newer) > stats.quantile(older, 0.75)
-
-    def _suspect(self, finding: Finding, loss: float | None, norm: float | None) -> Finding:
-        if not self.streak:
-            usual = self.baseline.recent.norm
-            self.first_growth = norm / usual if norm and usual else 0.0
-        self.streak = [*self.streak[1 - LONGEST_STREAK :], loss]
-        self.streak_norm = max(self.streak_norm, norm or 0.0)
-        witnessed = damage.norm_rose(self.baseline, self.streak_norm) and not self.adversarial
-        if witnessed or finding is not Finding.NORMAL:
-            self.risk = max(self.risk, 1 - STREAK_DOUBT ** len(self.streak))
-        return finding
+    def _note_update(self, size: float, weights: float | None) -> None:
+        # Too high a rate swells the weights, after which the updates look small beside them.
+        self.first_size = self.first_size or weights or 0.0
+        growth = max(weights / self.first_size, 1.0) if weights else 1.0
+        if 0 < size * growth < math.inf:
+            self.mobility = [*self.mobility[1 - t.STREAK :], size * growth / self.rate]
 
     def _weights_leapt(self, size: float) -> bool:
         """One huge weight may spoil only the few batches that use it."""
-        base = self.baseline
-        comparable = base.count - base.weighed_at <= LEAP_STEPS
-        if comparable and 0 < self.factor(WEIGHT_LEAP) * base.weight_norm < size:
+        before, then = self.weight_norm
+        if self.age <= 2 * then + t.YOUNG and 0 < self.caution * t.WEIGHT_LEAP * before < size:
             return True
-        if base.count > WINDOW // 2:  # weights that start near zero grow by any factor
-            base.weight_norm, base.weighed_at = size, base.count
+        if self.age > t.WINDOW // 2:  # weights that start near zero grow by any factor
+            self.weight_norm = size, self.age
         return False
 
-    def _is_spike(self, loss: float | None, norm: float) -> bool:
-        base = self.baseline
-        known = len(base.norms)
-        factor = SPIKE if known > FIRST_STEPS else EARLY_SPIKE if known > 1 else FIRST_SPIKE
-        if not 0 < self.factor(factor) * base.peak_norm < norm:
-            return False
-        ordinary_loss = loss is not None and abs(loss) <= 2 * base.peak_loss
-        return ordinary_loss or norm > self.factor(HARD_BATCH_SPIKE) * base.top_norm
-
-    def _began_with_freak(self) -> bool:
+    def _began_with_spike(self) -> bool:
         """Nothing could check the first gradient, and an adaptive optimizer does not forget it."""
-        base = self.baseline
-        return bool(base.norms) and base.norms[0] > self.factor(FIRST_SPIKE) * base.recent.norm
+        norms = self.norms
+        return bool(norms) and norms[0] > self.caution * t.FIRST_SPIKE * stats.median(norms)
 
-    def _is_high(self, loss: float) -> bool:
-        best, excess = self.baseline.best, (loss - self.baseline.best.loss) / self.caution
-        return (
-            excess > damage.HIGH_SIGMAS * best.noise
-            and excess > damage.HIGH_OWN_SHARE * abs(best.loss)
-            and excess > damage.HIGH_GAIN_SHARE * self.baseline.gain
-            and self.baseline.span > 0
+    def _assess(self) -> None:
+        old, losses, norms = self.assessment, self.losses[-t.WINDOW :], self.norms[-t.WINDOW :]
+        norm = stats.median(norms) if norms else 0.0
+        recent = Level(stats.median(losses or [0.0]), stats.noise(losses), norm, self.rate)
+        untrained = old.untrained
+        if losses and self.age <= t.SHORT_WINDOW:
+            # The first batch was not checked, and may be an outlier.
+            untrained = min(losses[0], recent.loss + t.WILD_SPANS * abs(recent.loss))
+            self.span = 0.0
+        best = self._follow_best(recent)
+        settled = len(losses) > t.SHORT_WINDOW
+        self.span = max(self.span, abs(untrained), abs(best.loss), t.STREAK * best.noise)
+        size = stats.median(self.mobility) * self.rate if self.mobility else None
+        signals = {
+            "norm_growth": stats.decades(recent.norm, best.norm),
+            "loss_variance": stats.decades(recent.noise, best.noise),
+            "update_size": stats.decades(size or 0.0, t.SOUND_UPDATE),
+        }
+        chance, terms = risk.estimate(signals, self.caution)
+        self.assessment = Assessment(
+            age=self.age,
+            has_loss=bool(losses),
+            latest=stats.median(losses[-t.SHORT_WINDOW :] or [0.0]),
+            recent=recent,
+            earlier=stats.median(self.losses[: len(self.losses) // 2] or [recent.loss]),
+            best=best,
+            untrained=untrained,
+            gain=max(old.gain, untrained - best.loss) if settled else old.gain,
+            signed=old.signed or min(losses, default=0.0) < 0,
+            peak_norm=self.peak_norm,
+            top_rate=max(old.top_rate, best.rate),
+            update_size=size,
+            risk=chance,
+            signals=terms,
         )
 
-    def _is_wild(self, loss: float, norm: float | None) -> bool:
-        base = self.baseline
-        if base.count >= WINDOW and loss > self.line(ABSURD_SPANS):
-            return True
-        witnessed = damage.norm_rose(base, norm, strongly=base.count < FIRST_STEPS)
-        return (witnessed or self.heat.exceeds_weights) and loss > self.line(damage.WILD_SPANS)
-
-    def _is_hard_source(self, loss: float) -> bool:
-        """Lone outliers that keep coming are data, and dropping them biases the model."""
-        if self.streak or self.baseline.losses[-1] > self.line(damage.WILD_SPANS):
-            return False
-        return self.lone_outliers >= HARD_SOURCE and loss < self.line(damage.GARBAGE_SPANS)
-
-    def _end_streak(self) -> None:
-        if len(self.streak) == 1 and (loss := self.streak[0]) is not None:
-            wild, garbage = self.line(damage.WILD_SPANS), self.line(damage.GARBAGE_SPANS)
-            self.lone_outliers += wild < loss < garbage
-        self.streak, self.streak_norm = [], 0.0
-        self._update_risk()
-
-    def _update_risk(self) -> None:
-        base = self.baseline
-        self.signals = risk.signals(base, self.heat.size, self.overflows, self.adversarial, SIGNALS)
-        self.risk = risk.combine(self.signals, base, self.adversarial, self.caution)
+    def _follow_best(self, recent: Level) -> Level:
+        best = self.assessment.best
+        if not self.losses:  # with no loss to go by, the norm is judged against its own past
+            if not best.norm or len(self.norms) <= t.WINDOW:
+                return recent
+            share = t.STRIDE / max(self.age, t.FORGIVE_STEPS)
+            return recent._replace(norm=best.norm * (recent.norm / best.norm or 1.0) ** share)
+        if len(self.losses) == 1 or recent.loss < best.loss:
+            return recent
+        if len(self.losses) <= t.WINDOW:  # the best so far is the luck of a handful of steps
+            most = math.inf if min(self.losses) < 0 else best.loss / 2
+            noise = min(recent.noise, most)
+            return best._replace(loss=min(recent.loss, best.loss + noise / 4), noise=noise)
+        return best if best.norm else best._replace(norm=recent.norm)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from autoguard.config import GuardConfig
-from autoguard.decide.modes import Observer
+from autoguard.decide.policy import Policy
 from autoguard.predict.observation import Observation
 from autoguard.record.types import Decision, Metrics
 from autoguard.replay.history import Point
@@ -19,7 +19,7 @@ def replay(
 ) -> tuple[list[Decision], list[Metrics]]:
     """The policy counts rows, however far apart; the results bear the file's step numbers."""
     points = list(points)
-    policy = Observer(config.model_copy(update={"mode": "observe"}))
+    policy = Policy(config.model_copy(update={"mode": "observe"}))
     policy.begin(0)
     decisions: list[Decision] = []
     metrics, bad_norms = [], 0
@@ -35,7 +35,7 @@ def replay(
         for made in policy.decide(seen).decisions:
             decisions.append(_in_file_steps(made, points))
         if with_metrics:
-            risk, clip = policy.channel.predictor.risk, policy.channel.clip_norm
+            risk, clip = policy.risk, policy.clip_norm
             metrics.append(
                 Metrics(step=step, loss=loss, grad_norm=norm, risk=risk, lr=rate, clip_norm=clip)
             )

@@ -1,0 +1,159 @@
+"""Statistics raise suspicion, and these decide: are the weights damaged, and did a remedy help?"""
+
+from dataclasses import dataclass, field
+
+from autoguard import thresholds as t
+from autoguard.decide.ceiling import Ceiling
+from autoguard.decide.ladder import Finding
+from autoguard.predict import stats
+from autoguard.predict.assessment import Assessment
+
+
+@dataclass(slots=True)
+class Incident:
+    """A high loss that is being watched.
+
+    Attributes:
+        since: The step at which it was noticed.
+        patience: The steps that it is given to heal.
+        next_check: The step of the next comparison.
+        sudden: The loss jumped, and did not creep up.
+        peak_risk: The highest risk in the meantime.
+        levels: The median loss at the last times that a check was due.
+        damage: At each comparison, the share of the gain by which the live weights were worse.
+        held: The snapshot's loss in a hold, until the live weights have been seen again after it.
+    """
+
+    since: int
+    patience: int
+    next_check: int
+    sudden: bool
+    peak_risk: float = 0.0
+    levels: list[float] = field(default_factory=list)
+    damage: list[float] = field(default_factory=list)
+    held: float | None = None
+
+    def note(self, live: float, old: float, now: Assessment) -> float:
+        unit = max(now.unit, abs(old) / 2)
+        self.damage.append((live - old) / unit if unit else 0.0)
+        return self.damage[-1]
+
+    def is_due(self, step: int, now: Assessment) -> bool:
+        """Whether to check now. Checks come more rarely the longer that they decide nothing."""
+        self.peak_risk = max(self.peak_risk, now.risk)
+        if step < self.next_check:
+            return False
+        self.next_check = step + max(self.patience // 2, (step - self.since) // 4)
+        return True
+
+    def exceeds(self, damage: float, now: Assessment) -> bool:
+        return damage > tolerance(now)
+
+    def weigh(self, step: int, now: Assessment) -> Finding | None:
+        """The verdict of the comparisons on the same batch, if they have one."""
+        last = self.damage[-t.STREAK :]
+        if len(self.damage) == 1 and self.sudden and self.exceeds(last[0], now):
+            self.next_check = step + 1
+        if step - self.since < self.patience // 2:
+            return None
+        if len(last) > 1 and self.blames_data(max(last[-2:]), now):
+            return Finding.DATA_CHANGED
+        lasting = len(last) == t.STREAK and step - self.since >= self.patience
+        healing = last[-1] < t.HEALING * last[0]
+        return Finding.DAMAGED if lasting and self.exceeds(min(last), now) and not healing else None
+
+    def blames_data(self, damage: float, now: Assessment) -> bool:
+        """The weights explain less than half of the rise.
+
+        Junk labels look the same, and bring the loss to that of an untrained model. That is never
+        taken as normal, so the snapshot from before them is still the best when they end.
+        """
+        rise = max(now.rise, now.latest - now.best.loss)
+        junk = now.is_untrained and now.has_learnt
+        return damage * now.unit < rise / 2 and damage < tolerance(now) and not junk
+
+    def is_lasting(self, now: Assessment) -> bool:
+        """Without comparisons: the loss has been clearly high for a while, and is not mending."""
+        self.levels = [*self.levels[1 - t.STREAK :], now.rise]
+        clear = min(self.levels) > max(tolerance(now), t.DAMAGE_AT_NEW_RATE) * now.unit
+        return clear and len(self.levels) == t.STREAK and now.rise > t.HEALING * self.levels[0]
+
+    def shows_damage(self, now: Assessment) -> bool:
+        twice = len(self.damage) > 1 and self.exceeds(min(self.damage[-2:]), now)
+        return twice or self.held is not None
+
+
+def tolerance(now: Assessment) -> float:
+    """The damage that a healthy run may show. A higher rate keeps the loss higher."""
+    if now.recent.rate <= t.RATE_RISE * now.best.rate:
+        return t.DAMAGE
+    known = now.recent.rate <= t.RATE_RISE * now.top_rate
+    return t.DAMAGE_AT_RESTART if known else t.DAMAGE_AT_NEW_RATE
+
+
+@dataclass(slots=True)
+class Hold:
+    """Stands in for a comparison where a batch cannot be evaluated again.
+
+    Attributes:
+        optimizer: Whose losses count.
+        steps: The batches that the old weights are to meet.
+        for_streak: It asks only whether the old weights can take these batches at all.
+        losses: Theirs so far.
+        failed: They could not.
+    """
+
+    optimizer: int
+    steps: int
+    for_streak: bool
+    losses: list[float] = field(default_factory=list)
+    failed: bool = False
+
+
+@dataclass(slots=True)
+class Trial:
+    """A rollback or a cut that must prove itself against the state that it replaced.
+
+    Attributes:
+        since: The step at which it began.
+        ends: The step by which it must have won.
+        next_check: The step of the next comparison.
+        updates: Those of the weights that it began from.
+        rival: The run as it stood when it was set aside.
+        ceilings: The rates before it.
+        is_contest: Nothing had shown the state that was set aside to be damaged.
+        leads: At each comparison, the share of the gain by which the remedy was ahead.
+    """
+
+    since: int
+    ends: int
+    next_check: int
+    updates: int
+    rival: Assessment
+    ceilings: list[Ceiling]
+    is_contest: bool
+    leads: list[float] = field(default_factory=list)
+
+    def is_due(self, step: int) -> bool:
+        if step < self.next_check:
+            return False
+        ahead = bool(self.leads) and self.leads[-1] > t.CLEAR_WIN
+        self.next_check = step + (1 if ahead else max((self.ends - step) // t.STREAK, 1))
+        return True
+
+    def note(self, live: float, rival: float) -> None:
+        unit = max(self.rival.unit, abs(rival) / 2)
+        self.leads.append((rival - live) / unit if unit else 0.0)
+
+    @property
+    def lead(self) -> float:
+        return stats.median(self.leads[-t.STREAK :] or [0.0])
+
+    def weigh(self, step: int) -> Finding | None:
+        if len(self.leads) < t.STREAK:
+            return None
+        if min(self.leads[-t.STREAK :]) > t.CLEAR_WIN:
+            return Finding.REMEDY_WON
+        if step < self.ends:
+            return None
+        return Finding.REMEDY_WON if self.lead > t.CLEAR_WIN else Finding.REMEDY_LOST

@@ -1,0 +1,102 @@
+"""What the predictor hands to the policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from autoguard.thresholds import DAMAGE, STREAK
+
+
+class Step(Enum):
+    """What one step looks like."""
+
+    NORMAL = "normal"
+    OVERFLOW = "an overflow that the loss scaler handles"
+    NAN_LOSS = "a non-finite loss with finite gradients"
+    SPIKE = "a gradient far above any usual one"
+    WILD = "a loss far above an untrained model's"
+    OUTLIER = "a loss that no real data gives"
+    NON_FINITE = "a non-finite gradient"
+    CORRUPT = "non-finite weights or optimizer state"
+    LEAP = "weights that grew many times over at once"
+    FIRST_SPIKE = "a first gradient far above those that followed"
+
+
+class Level(NamedTuple):
+    """The medians of a stretch of steps, the noise of its loss, and its last learning rate."""
+
+    loss: float = 0.0
+    noise: float = 0.0
+    norm: float = 0.0
+    rate: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """One optimizer's run as it stands.
+
+    Attributes:
+        age: Updates so far.
+        has_loss: Whether the loss is known. Without it, every figure of the loss is zero.
+        latest: The median loss of the last few steps.
+        recent: The last window.
+        earlier: The median loss of the window before it.
+        best: The window with the lowest loss since the last re-baseline.
+        untrained: The first loss.
+        gain: How far the loss has fallen from it.
+        signed: The loss has been negative, so it may be a surrogate that says nothing of quality.
+        peak_norm: The largest usual gradient norm.
+        top_rate: The highest rate at which the loss has been at its best.
+        update_size: Of the last updates, as a share of the first weights. None if not measured.
+        risk: The chance that the run, left alone, visibly fails within the risk's horizon.
+        signals: What each signal adds to the log-odds of that.
+    """
+
+    age: int = 0
+    has_loss: bool = False
+    latest: float = 0.0
+    recent: Level = Level()
+    earlier: float = 0.0
+    best: Level = Level()
+    untrained: float = 0.0
+    gain: float = 0.0
+    signed: bool = False
+    peak_norm: float = 0.0
+    top_rate: float = 0.0
+    update_size: float | None = None
+    risk: float = 0.0
+    signals: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def unit(self) -> float:
+        """What damage is a share of: the gain, or where that is small, the loss's own size."""
+        return max(self.gain, abs(self.best.loss) / 2, STREAK * self.best.noise)
+
+    @property
+    def rise(self) -> float:
+        return self.recent.loss - self.best.loss
+
+    @property
+    def is_high(self) -> bool:
+        """The loss has risen by more than noise, and by enough to matter."""
+        least, noise = DAMAGE * self.unit, self.best.noise
+        jump = self.latest - self.best.loss
+        return self.rise > max(least, noise) or jump > STREAK * max(least, noise)
+
+    @property
+    def is_at_best(self) -> bool:
+        return not self.is_high and self.rise <= max(self.best.noise, DAMAGE * self.unit / 4)
+
+    @property
+    def is_falling(self) -> bool:
+        return self.earlier - self.recent.loss > self.recent.noise / 2
+
+    @property
+    def has_learnt(self) -> bool:
+        return self.gain > max(self.best.noise, 2 * DAMAGE * abs(self.untrained))
+
+    @property
+    def is_untrained(self) -> bool:
+        """The loss is about what an untrained model gives."""
+        return abs(self.recent.loss - self.untrained) < self.unit / 4

@@ -1,0 +1,54 @@
+"""Every threshold of the predictor and the policy, with its unit and its reason.
+
+A *span* is the size of the run's losses, about that of the untrained model. The *gain* is how far
+training has brought the loss down. An *update size* is |change| / |weights| for one step.
+"""
+
+# Statistics.
+WINDOW = 24  # steps in "recent": their median is good to a quarter of the noise
+SHORT_WINDOW = 5  # steps: the fewest whose median two outliers cannot move
+STRIDE = 4  # steps between assessments; each costs as much as ten plain steps of the guard
+YOUNG = 128  # updates, in which a run shows whether its rate and its loss make sense
+
+# One step.
+SPIKE = 10.0  # times the largest usual gradient norm; healthy runs reach five
+FIRST_SPIKE = 300.0  # the same in the first steps, where zero-initialised layers keep norms tiny
+WILD_SPANS = 10.0  # far worse than an untrained model, so there is nothing to wait for
+OUTLIER_SPANS = 1000.0  # no real data gives such a loss; a hard source stays below it
+WEIGHT_LEAP = 10.0  # times the size of the weights at the last check
+STREAK = 3  # steps or comparisons in a row; one alone can be a single odd sample
+
+# Damage, in shares of the gain by which the live weights do worse than a snapshot.
+DAMAGE = 0.05  # at a steady rate, healthy weights fall behind by less
+DAMAGE_AT_NEW_RATE = 0.12  # a hot but healthy warm-up reaches 0.10
+DAMAGE_AT_RESTART = 0.5  # a warm restart gives back what annealing won, on purpose
+HEALING = 0.75  # damage that shrinks to this share over one patience is mending by itself
+PATIENCE, PATIENCE_SHARE = 48, 0.05  # steps, and share of the run's age: most spikes heal by then
+HOLD_STEPS = 6  # fresh batches on old weights: their median is good to half the noise
+
+# The risk, as a chance of visible failure.
+WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.85
+TIGHT_CLIP = 3.0  # times the median norm, which few healthy steps pass
+
+# The rate.
+SOUND_UPDATE = 0.015  # update size, on the first weights, of small models at their best rates
+FAST_UPDATE = 0.1  # above what any of them reaches
+SLOW_UPDATE = 0.001  # below this, as in a sound fine-tune, the rate is not what holds a run back
+RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
+RATE_JUMP = 4.0  # a factor in one step, which no warm-up makes
+CUT = 0.3  # the mildest cut: rates that fail are at least three times the best one
+CONTEST_CUT = 0.1  # the challenger's share of the rate; sound rates beat a tenth of themselves
+CLEAR_WIN = 0.02  # share of the gain by which a remedy must beat what it replaced
+FORGIVE_STEPS, FORGIVE_SHARE = 500, 0.05  # calm steps, and share of the age, that double a cap
+
+# Snapshots and budgets.
+SLOTS = 5  # the first, the best, the newest trusted, one on probation, and one between
+PROBATION = 8  # steps with no fault before a snapshot is trusted
+SKIP_WINDOW = 200  # steps over which `max_skip_share` counts
+LONGEST_STREAK = 40  # unusable steps in a row; a loss scaler needs half as many to find its level
+PROGRESS_PER_ROLLBACK, PROGRESS_PER_CUT = 40, 200  # new updates that earn one back
+
+
+def patience(age: int) -> int:
+    """The steps that finite trouble is given to heal."""
+    return max(PATIENCE, int(PATIENCE_SHARE * age))
