@@ -17,15 +17,17 @@ class GuardConfig(BaseModel):
         max_skip_share: The share of the last 200 steps that may be skipped before a stop.
         max_rollbacks: Rollbacks without progress before a stop. Progress refills the count.
         max_lr_cuts: Learning-rate cuts without progress before a stop. Progress refills it.
-        max_rollback_steps: The most steps that one rollback may discard. Past it the guard stops.
+        max_rollback_steps: The most steps that one rollback may discard. By default, any number.
         snapshot_interval: Steps between snapshots. A young run takes them more often.
         snapshot_device: `"cpu"` keeps snapshots in host memory and `"cuda"` on the parameters'
-            own device. `"auto"` uses the host, and also keeps the newest trusted snapshot on the
-            GPU while there is room.
+            own device. `"auto"` is the host: pinned, and no GPU memory.
         snapshot_memory_gb: GiB that one rank's snapshots may use, host and GPU together. The
             default is a quarter of the free host memory, shared among the ranks on the host.
             Zero turns rollback off.
-        save_batch: Whether a stop writes the offending batch, which is your data, beside the log.
+        recompute: Whether the guard may evaluate a batch again, on older weights. Turn it off for a
+            step with side effects that cannot be undone, such as one that moves an environment.
+        save_batch: Whether the batch of a stop, and those of the first few skips, are written
+            beside the log. They are your data.
         max_batch_mb: MiB above which that batch is not kept.
     """
 
@@ -36,10 +38,11 @@ class GuardConfig(BaseModel):
     max_skip_share: float = Field(default=0.2, ge=0, lt=1)
     max_rollbacks: int = Field(default=8, ge=0)
     max_lr_cuts: int = Field(default=8, ge=0)
-    max_rollback_steps: int = Field(default=2000, ge=1)
+    max_rollback_steps: int = Field(default=1_000_000, ge=1)
     snapshot_interval: int = Field(default=64, ge=1)
     snapshot_device: Literal["auto", "cpu", "cuda"] = "auto"
     snapshot_memory_gb: float | None = Field(default=None, ge=0)
+    recompute: bool = True
     save_batch: bool = True
     max_batch_mb: float = Field(default=64.0, gt=0)
 

@@ -1,15 +1,21 @@
 """Every use of another library's private name. `tests/test_upstream.py` watches each one."""
 
-from collections.abc import Sequence
+import _signal  # type: ignore[import-not-found]
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 foreach_norm: Any = torch._foreach_norm
 # Of `transformers.Trainer`. No public hook comes before a save, and none asks for one.
 SAVE_CHECKPOINT = "_save_checkpoint"
+# Those of `signal` convert to and from enums, at ten times the cost, and these run at every step.
+signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
@@ -20,6 +26,30 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: boo
 def version(tensor: Tensor) -> int:
     """Grows with each write in place."""
     return tensor._version
+
+
+def total_version(tensors: Sequence[Tensor]) -> int:
+    return sum(map(attrgetter("_version"), tensors))
+
+
+def after_state_dict(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
+    """Before torch 2.5 there is no public name for this."""
+    return module._register_state_dict_hook(hook)
+
+
+def keep_from_communicating(ddp: Any) -> None:
+    """Its next forward pass broadcasts no buffers, and prepares for no backward pass."""
+    ddp.require_forward_param_sync = ddp.require_backward_grad_sync = False
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Compiled code runs as Python, where it would be compiled again. That needs torch 2.6."""
+    if hasattr(torch.compiler, "set_stance"):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        yield
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -95,6 +125,11 @@ def averaged_model(callback: object) -> nn.Module | None:
 def logger_step(trainer: Any) -> int:
     """The step axis of Lightning's loggers. `global_step` runs faster with several optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def end_of_training(trainer: Any) -> tuple[Any, str]:
+    """The method that calls every `on_train_end`, by its owner and its name."""
+    return trainer.fit_loop, "on_run_end"
 
 
 def look_up_step_again(accelerated: Any) -> None:

@@ -1,48 +1,148 @@
 """Carries out a plan on the tensors."""
 
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from autoguard import upstream
 from autoguard.act import memory
+from autoguard.act.comparison import Comparison, Recompute
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
-from autoguard.decide.ledger import Ledger
-from autoguard.decide.plan import Plan
+from autoguard.decide.plan import LIVE, Plan
+from autoguard.engine.monitor import Measured, Window
 from autoguard.measure import gradients
 from autoguard.measure.meter import Meter
 
 
 class Actuator:
+    """Whatever moves a snapshot is collective.
+
+    Attributes:
+        stale: The optimizers whose coming gradient may be from weights that have been replaced.
+        lent: The snapshot that stands in for the live state just now, during a save, say.
+    """
+
     def __init__(
-        self, state: TrainingState, meter: Meter, config: GuardConfig, warn: Callable[[str], None]
+        self,
+        state: TrainingState,
+        meter: Meter,
+        config: GuardConfig,
+        warn: Callable[[str, str], None],
     ) -> None:
-        gigabytes = config.snapshot_memory_gb
-        if gigabytes is None:
-            budget = memory.default_budget(meter.ranks.size)
-        else:
-            budget = int(gigabytes * memory.GIB)
-        self.store = Snapshots(state, config.snapshot_device, budget, warn)
-        self._before_update = Snapshots(state, "cuda", sys.maxsize, warn)
-        self._state = state
-        self._meter = meter
-        # Channels whose coming gradient may be from weights that have since been replaced.
+        ranks, self._warn = meter.ranks, partial(warn, "snapshots")
+        budget = memory.default_budget(ranks.size, ranks.on_this_host())
+        if config.snapshot_memory_gb is not None:
+            budget = int(config.snapshot_memory_gb * memory.GIB)
+        self.store = Snapshots(state, config.snapshot_device, budget, self._warn, ranks=ranks)
+        self.comparison = Comparison(
+            state, ranks, partial(warn, "could not evaluate a batch again")
+        )
         self.stale: set[int] = set()
+        self.lent: int | None = None
+        self._interrupt: BaseException | None = None  # it broke into a copy, which was made again
+        self._before_update = Snapshots(state, "cuda", sys.maxsize, self._warn)
+        self._state, self._meter, self._config = state, meter, config
 
-    def snapshot(self, key: int, ledger: Ledger) -> None:
-        self.store.keep(ledger.keys())
-        self.store.take(key)
+    @property
+    def can_compare(self) -> bool:
+        return self._config.recompute and self.comparison.available
 
-    def rewind(self, plan: Plan, ledger: Ledger, channel: int) -> None:
+    def compare(
+        self, keys: Sequence[int], window: Window, now: Measured
+    ) -> dict[int, float] | None:
+        """The batch's loss on each of these weights. None if it could not be had."""
+        in_part = len(window.recomputes) < now.micro_batches and LIVE not in keys
+        sides = {key: partial(self.weights_of, key) for key in ((LIVE, *keys) if in_part else keys)}
+        expected = () if window.error is None else (type(window.error),)
+        losses = self.comparison.losses(window.recomputes, sides, expected)
+        if losses is not None and in_part and (loss := now.seen.loss) is not None:
+            live = losses[LIVE]
+            if math.isfinite(live) and not abs(live) >= abs(loss) / now.micro_batches:
+                return dict.fromkeys(sides, loss)  # the trouble is in a micro-batch that is gone
+        return losses
+
+    def only_live_weights_raise(self, again: Recompute, key: int, kind: type[Exception]) -> bool:
+        return self.can_compare and self.comparison.only_live_weights_raise(
+            again, partial(self.weights_of, key), kind
+        )
+
+    def move_snapshots(self, plan: Plan, keep: Collection[int], stepping: int | None) -> None:
+        """`stepping` is the optimizer whose step this is, if it is in one."""
+        self._rewind(plan, keep, stepping)
+        if plan.snapshot is not None:
+            self._snapshot(plan.snapshot, keep)
+
+    def forget_all_but(self, keep: Collection[int]) -> None:
+        self.store.lost.clear()
+        with suppress(Exception):  # this may be the very work that has failed
+            self.store.keep(keep)
+        self.store.release_spare()
+
+    def raise_interrupt(self) -> None:
+        """A Ctrl-C or the like that was held back until the work was whole."""
+        interrupt = self._interrupt or self.comparison.interrupt
+        self._interrupt = self.comparison.interrupt = None
+        if interrupt is not None:
+            raise interrupt
+
+    def _snapshot(self, key: int, keep: Collection[int]) -> None:
+        """One that fails is listed as lost, so that it is never trusted."""
+        try:
+            self.store.keep(keep)
+            self.store.take(key)
+        except Exception as error:
+            self._warn(f"a snapshot could not be taken: {error!r}")
+            self.store.lost.add(key)
+        except BaseException as interrupt:
+            self._interrupt = interrupt
+            self.store.lost.discard(key)
+            self._again(partial(self.store.take, key), interrupt)
+
+    def _rewind(self, plan: Plan, keep: Collection[int], stepping: int | None) -> None:
+        """Sets the live state aside and puts a snapshot back, as far as the plan asks."""
         if plan.stash is not None:
-            self.snapshot(plan.stash, ledger)
-        if plan.restore is not None:
-            self.store.restore(plan.restore)
-            self.stale = set(range(len(self._state.optimizers))) - {channel}
+            self._snapshot(plan.stash, {*keep, plan.restore or LIVE})
+            lost = any(self._meter.ranks.gather(plan.stash in self.store.lost))
+            if lost and not is_rollback(plan):
+                return  # a mere test is not worth the live weights
+        if plan.restore is None:
+            return
+        restore = partial(self.store.restore, plan.restore)
+        try:
+            restore()
+        except BaseException as error:
+            self._again(restore, error)
+            self._interrupt = None if isinstance(error, Exception) else error
+        if stepping is not None:
+            self.stale = set(range(len(self._state.optimizers))) - {stepping}
+
+    def weights_of(self, key: int) -> AbstractContextManager[Any]:
+        return nullcontext() if key == LIVE else self.store.borrow(key)
+
+    def lend(self, key: int | None) -> None:
+        """Makes this snapshot the state, and keeps the live one until it is called with None."""
+        if key == self.lent:
+            return
+        if (lent := self.lent) is not None:
+            self.lent = None
+            try:
+                self.store.exchange(lent)
+            except MemoryError:
+                self.store.restore(lent)  # the live state counts for more than the snapshot
+                self.store.lost.add(lent)
+        if key is not None:
+            try:
+                self.store.exchange(key)
+                self.lent = key
+            except (MemoryError, KeyError) as error:
+                self._warn(f"the live weights were used, as better ones are out of reach: {error}")
 
     def clip(self, params: Sequence[Tensor], limit: float, scale: float) -> None:
         """Collective. It measures anew, as the user's own clipping may have been tighter."""
@@ -50,24 +150,39 @@ class Actuator:
         if norm > limit:
             gradients.multiply(params, limit / norm)
 
-    def withhold(self, channel: int, params: Sequence[Tensor], overflow: bool) -> None:
+    def withhold(self, index: int, params: Sequence[Tensor]) -> None:
         """Clears away what a step that is not applied has left behind."""
-        # The scaler's own skip leaves sound buffers alone, and so does the guard.
-        self._state.buffers.restore(only_spoiled=overflow)
-        if overflow:
-            self._state.buffers.save()
-        upstream.mark_stepped(self._state.optimizers[channel])
+        upstream.mark_stepped(self._state.optimizers[index])
         # A model's gradients feed fp32 master copies, and would outlive the skip.
         owned = {id(p) for other in self._state.optimizers for p in gradients.parameters_of(other)}
         gradients.discard([*params, *(w for w in self._state.weights if id(w) not in owned)])
 
-    def try_update(self, update: Callable[[], Any], is_sound: Callable[[], bool]) -> bool:
+    def put_back_buffers(self, overflow: bool) -> None:
+        """The scaler's own skip leaves sound buffers alone, and so does the guard."""
+        self._state.buffers.restore(only_spoiled=overflow)
+        if overflow:
+            self._state.buffers.save()
+
+    def try_update(self, update: Callable[[], Any], find_fault: Callable[[], Any]) -> bool:
         """For LBFGS, whose later evaluations of the closure cannot be checked beforehand."""
         self._before_update.keep(())
         self._before_update.take(0)
         self._before_update.finish()
-        update()
-        if is_sound():
-            return True
-        self._before_update.restore(0)
-        return False
+        sound = False
+        try:
+            update()
+            sound = find_fault() is None
+        finally:
+            if not sound:
+                self._before_update.restore(0)
+        return sound
+
+    def _again(self, copy: Callable[[], None], error: BaseException) -> None:
+        if self._meter.ranks.size > 1:  # the others have gone on, and would not join in
+            raise error
+        copy()
+
+
+def is_rollback(plan: Plan) -> bool:
+    """Whether the plan's `restore` is for good, and not for a test."""
+    return any(decision.action in ("rollback", "stop") for decision in plan.decisions)

@@ -1,275 +1,443 @@
-"""One guard for one or more optimizers. Every integration is a thin layer on this."""
+"""One guard for one or more optimizers. An integration needs nothing but this class."""
 
+import copy
+import logging
 import math
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.act import scale as loss_scale
-from autoguard.act.rates import with_scaled_rates
+from autoguard.act.comparison import Recompute, describe_error
+from autoguard.act.rates import scheduled_rates, with_scaled_rates
+from autoguard.act.scale import ScaleKeeper, Scaling
+from autoguard.act.state import Stateful, TrainingState
+from autoguard.config import GuardConfig
 from autoguard.decide.plan import Plan
+from autoguard.decide.policy import Policy
 from autoguard.diagnose import ids
 from autoguard.diagnose.diagnosis import Fault
+from autoguard.diagnose.exceptions import CHECKS, NEVER
 from autoguard.diagnose.explain import explain
-from autoguard.diagnose.inspector import agree
-from autoguard.engine import setups, startup
-from autoguard.engine.actuator import Actuator
-from autoguard.engine.run import BAD_IDS, Run
-from autoguard.engine.stopping import conclude
+from autoguard.diagnose.origin import agree
+from autoguard.engine import checkpoint, startup, stopping
+from autoguard.engine.actuator import Actuator, is_rollback
+from autoguard.engine.monitor import Measured, Monitor
+from autoguard.engine.resilience import DeferredSignals, OptionalWork, Task, is_device_assert
+from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
-from autoguard.measure.meter import Reading
-from autoguard.measure.updates import UpdateSample
+from autoguard.measure.ranks import Ranks
 from autoguard.predict.observation import Observation
+from autoguard.record.recorder import Recorder
+from autoguard.record.types import Decision
+from autoguard.record.writer import LogWriter
 
-PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
-PROPORTIONAL = (torch.optim.SGD, torch.optim.ASGD, torch.optim.LBFGS)
-MIRROR_EVERY = 8  # steps between looks at the GPU's spare memory
+logger = logging.getLogger("autoguard")
+
+GIVE_WAY_EVERY = 8  # steps between looks at the GPU's spare memory
+FIRST_UPDATES = 16  # steps in which every optimizer is expected to update; a critic may take five
+HEAVY = ("lower_lr", "rollback", "stop")
+BAD_IDS = "an embedding was given an id outside its table"
 
 
-class Engine(Run):
-    """Per step: `meter.observe` for each loss, `before_clipping` if the user clips, then `run`."""
+class Engine:
+    """Measures each step, asks the policy, acts, and records.
 
-    def before_clipping(
-        self, channel: int, scale: Tensor | None = None, final: bool = True
-    ) -> None:
-        """Measures the norm now. Unless `final`, the step measures again, and the larger counts.
+    An integration calls `attach` once. For each micro-batch it calls `forward`, if it makes that
+    call itself, and `observe`; then `clip` or `before_clipping` if the user clips; then `run`. It
+    saves and validates inside `trusted_state`, and ends with `settle` and `finish`.
 
-        `scale` is the loss scale, if the gradients still carry it.
-        """
-        params = parameters_of(self.state.optimizers[channel])
-        self.inspector.before_clipping(params)
-        self._join_ranks()
-        if (norm := self.meter.own_norm(params)) is not None:
-            norm = norm if scale is None else norm / scale.to(norm.device).reshape(())
-            self.meter.note_early(channel, norm, final)
+    Attributes:
+        step: Attempts so far.
+        process_group: The ranks that train the model; None for all.
+        save_checkpoint: The framework's way to write the checkpoint of a stop, if it has one.
+    """
 
-    def clip_for_user(self, channel: int, max_norm: float) -> Tensor:
-        """`clip_grad_norm_` over the optimizer's parameters, bit for bit, keeping the norm."""
-        params = parameters_of(self.state.optimizers[channel])
-        self.inspector.before_clipping(params)
-        self._join_ranks()
-        return self.meter.clip(channel, params, max_norm)
-
-    def run(
+    def __init__(
         self,
-        channel: int,
-        update: Callable[[], Any],
-        *,
-        amp: bool = False,
-        scale: Tensor | None = None,
-        scaled: bool = False,
-        replay: Callable[[], Any] | None = None,
-    ) -> bool:
-        """Judges the step and calls `update` if it may go ahead. Collective.
+        config: GuardConfig,
+        log_path: str | os.PathLike[str] | None = None,
+        on_decision: Callable[[Decision], Any] | None = None,
+    ) -> None:
+        self.config = config
+        self.step = 0
+        self.policy = Policy(config)
+        self.recorder = Recorder(log_path, on_decision)
+        self.scale = ScaleKeeper()
+        self.process_group: Any = None
+        self._take_up(TrainingState())
+
+    def _take_up(self, state: TrainingState) -> None:
+        self.state = state
+        self.save_checkpoint: stopping.SaveCheckpoint | None = None
+        self._optional = OptionalWork()
+        self._attempt = self._optional.attempt
+        self.monitor = Monitor(state, self.config, self.scale, self._optional)
+        self.actuator: Actuator | None = None  # None until the first step, and when observing
+        self._first_step: int | None = None
+        self._awaited: set[int] | None = None  # the optimizers that have not updated yet
+        self._knows_of_bug = False
+        self._busy = False  # so a hook that fires now is the guard's own doing
+        self._ids = ids.IdCheck(self._on_bad_ids)
+        self._bad_ids: Fault | None = None
+        self._place: dict[str, Any] = {}  # the epoch and the batch, where they are given
+        self._early: list[Decision] = []  # made before the log was opened
+        self._expects_change = False
+
+    # Setting up.
+
+    def attach(self, optimizer: Optimizer, model: nn.Module | None) -> int:
+        """Returns the optimizer's index."""
+        startup.check_supported(optimizer, model)
+        if model is not None and model not in self.state.models:
+            self._ids.watch(model)
+        self._attempt(Task.BUFFERS, self.state.add, optimizer, model)
+        if optimizer not in self.state.optimizers:
+            self.state.add(optimizer, None)
+        self._attempt(Task.EDITS, self.monitor.edits.scan)
+        return len(self.state.optimizers) - 1
+
+    def register_state(self, name: str, extra: Stateful) -> None:
+        self.state.register(name, extra)
+        if self.actuator is not None:
+            self.actuator.store.backfill()
+
+    def use_scaler(self, scaler: Any) -> None:
+        self.scale.scaler = scaler
+
+    def log_to(self, path: str | None) -> None:
+        self.recorder.writer = None if path is None else LogWriter(path)
+
+    def reopen_log(self) -> None:
+        if self.recorder.writer is not None:
+            self.recorder.writer.close()  # the next write opens it again
+
+    def check_ids(self, model: nn.Module | None) -> None:
+        """For forward passes that come before training. None ends it."""
+        self._ids.remove() if model is None else self._ids.watch(model)
+
+    def new_optimizers(self) -> None:
+        """What was learnt of the last run's loss and rates does not hold for another's."""
+        self.policy = Policy(self.config)
+
+    def release(self) -> None:
+        """Lets go of the models, the optimizers and the snapshots."""
+        early, expects_change = self._early, self._expects_change
+        self._take_up(TrainingState())
+        self._early, self._expects_change = early, expects_change
+
+    # What can be read.
+
+    @property
+    def decisions(self) -> Sequence[Decision]:
+        return self.recorder.decisions
+
+    @property
+    def risk(self) -> float:
+        return self.policy.risk
+
+    @property
+    def log_path(self) -> os.PathLike[str] | None:
+        return None if self.recorder.writer is None else self.recorder.writer.path
+
+    @property
+    def cut(self) -> float | None:
+        """The share of the scheduled rate that is in use, while a cut is in force."""
+        return share if (share := min(self.policy.scales or [1.0])) < 1 else None
+
+    @property
+    def replaying(self) -> bool:
+        """The user's code is being run again, and what it tells the guard is to be ignored."""
+        return self.actuator is not None and self.actuator.comparison.running
+
+    @property
+    def lending(self) -> bool:
+        """The state is a snapshot's until `trusted_state` ends, so a view of it will not last."""
+        return self.actuator is not None and self.actuator.lent is not None
+
+    @property
+    def alone(self) -> bool:
+        """Whether this is the only rank, so that nothing is collective."""
+        return self._ranks.size == 1
+
+    @property
+    def has_loss(self) -> bool:
+        return bool(self.monitor.meter.losses)
+
+    @property
+    def scaler(self) -> Any:
+        return self.scale.scaler
+
+    def is_scaled(self, optimizer: Optimizer) -> bool:
+        """Whether its gradients carry the loss scale now, between backward and the step."""
+        return self.scale.carried_by(optimizer) is not None
+
+    def scaling(self, optimizer: Optimizer, through_scaler: bool = False) -> Scaling:
+        """For `run`. `through_scaler` says that every step comes by way of the scaler, if any."""
+        return self.scale.hand_over(optimizer, through_scaler)
+
+    def was_clipped(self, index: int) -> bool:
+        return index in self.monitor.meter.early_norms
+
+    def metrics(self) -> Mapping[str, float]:
+        """The last step's, for a trainer's loggers."""
+        if self.recorder.latest is None:
+            return {}
+        _, _, norm, risk, rate, clip = self.recorder.latest
+        values = {"risk": risk, "grad_norm": norm, "lr": rate, "clip_norm": clip}
+        values["skipped_steps"] = self.recorder.tally.skipped
+        values["rollbacks"] = self.recorder.tally.actions.get("rollback", 0)
+        return {f"autoguard/{k}": float(v) for k, v in values.items() if v is not None}
+
+    def warn_once(self, topic: str, message: str) -> None:
+        self.recorder.warn_once(topic, message)
+
+    # Before a step.
+
+    def begin_batch(self, batch: Any, epoch: int, index: int | None = None) -> None:
+        """Where the framework gives them, they are named in decisions and in a diagnosis."""
+        self._place = {"epoch": epoch, "batch": index}
+        self.monitor.note_batch(batch)
+
+    def forward(
+        self,
+        compute: Callable[[], Any],
+        again: Recompute | None,
+        only_one: bool = False,
+        backward: bool = False,
+    ) -> Any:
+        """Returns what `compute` does; after a numerical error, a NaN loss with NaN gradients.
 
         Args:
-            channel: As `attach` returned it.
-            update: Steps the optimizer.
-            amp: A loss scaler is at work, so an overflow is routine and is never applied.
-            scale: The loss scale, where it is known.
-            scaled: The gradients still carry that scale.
-            replay: Runs the batch again; used only to diagnose a stop.
+            compute: One micro-batch's forward pass.
+            again: The same, for a comparison. None if `compute` does more, and must not be cut off.
+            only_one: Let go of the earlier micro-batches.
+            backward: `compute` includes the backward pass.
+        """
+        if self.replaying:
+            return compute()
+        error = None
+        try:
+            result = compute()
+        except Exception as raised:
+            if not self._is_bad_step(error := raised, again):
+                raise
+            result = _stand_in_loss(self._parameters(), backward)
+        window = self.monitor.window
+        if again is not None:
+            window.add_recompute(again, only_one)
+        window.error = window.error or error
+        return result
 
-        Returns:
-            Whether `update` was called.
+    def observe(self, loss: Any, again: Recompute | None = None) -> None:
+        """One micro-batch's loss, free of any loss scale. The step's is their mean."""
+        if loss is not None and not self.replaying:
+            self.monitor.window.add_loss(loss)
+        if again is not None and not self.replaying:
+            self.monitor.window.add_recompute(again)
+
+    def gradients_cleared(self, index: int) -> None:
+        if not self._busy:
+            self.monitor.meter.early_norms.pop(index, None)
+            self.monitor.window.gradients_cleared()
+
+    def before_clipping(self, index: int, final: bool) -> None:
+        """Measures the norm now. Unless `final`, the step measures again, and the larger counts."""
+        self._join_ranks()
+        self.monitor.before_clipping(index, final)
+
+    def clip(self, index: int, max_norm: float) -> Tensor:
+        """`clip_grad_norm_` over the optimizer's parameters, bit for bit, keeping the norm."""
+        self._join_ranks()
+        return torch.zeros(()) if self.replaying else self.monitor.clip(index, max_norm)
+
+    # The step.
+
+    @torch.compiler.disable
+    def run(self, index: int, update: Callable[[], Any], scaling: Scaling) -> None:
+        """Judges the step, and calls `update` if it may go ahead. Collective.
+
+        Once begun, the step runs to its end. A signal waits for that, and so does an exception
+        from `update`, so that the policy's books always match the tensors.
 
         Raises:
             TrainingDiverged: On every rank.
         """
-        optimizer = self.state.optimizers[channel]
-        params = parameters_of(optimizer)
-        stateless = self._first_step is None or not optimizer.state
-        if stateless and self._is_dry_run(optimizer, params):
+        if self.replaying:
+            return
+        if self._is_dry_run(self.state.optimizers[index]):
             update()
-            return True
-        regrouped = self._prepare(channel, params)
-        rates = _rates(optimizer)
-        reading = self.meter.read(channel, params, rates, scale, scaled)
-        if reading.grad_norm is None:
-            return self._without_gradients(params, reading, update)
-        observation, fault = self._observe(channel, params, reading, amp, regrouped, replay)
-        plan = self.policy.decide(observation)
-        if plan.decisions:
-            ranks = self.meter.ranks
-            plan.decisions = self.journal.annotate(plan.decisions, reading, fault, params, ranks)
-        try:
-            if self.actuator is not None:
-                grad_scale = reading.scale if scaled and reading.scale else 1.0
-                return self._act(self.actuator, plan, observation, params, update, grad_scale)
-            applied = not amp or math.isfinite(reading.grad_norm)
-            if applied:
-                self._update(channel, params, update)
-            self._record(plan, observation, applied)
-            return applied
-        finally:
-            self._end_step(channel)
+            return
+        with self._at_work():
+            try:
+                now = self._measure(index, scaling)
+                if now.seen.grad_norm is None and Task.GRADIENTS not in self._optional.given_up:
+                    self._pass_without_gradients(now, update)
+                else:
+                    self._inspect(now, scaling)
+                    self._carry_out_step(self._decide(now), now, update, scaling)
+            finally:
+                self.monitor.end_step(index)
+                if self._first_step is not None and self.step - self._first_step == ids.STEPS:
+                    self._ids.retire()
 
-    def ensure_finite(self) -> bool:
-        """Collective. Rolls back now if the state is non-finite. Returns whether it did."""
-        if self.actuator is None:
-            return False
-        self.actuator.store.finish()
-        self.state.buffers.restore(only_spoiled=True)
-        fault = agree(self.inspector.audit.find("stored_state"), self.meter.ranks)
-        if fault is None:
-            return False
-        plan = self.policy.decide(
-            Observation(self.step, None, None, origin=fault.cause, corrupt=True)
-        )
-        self.actuator.rewind(plan, self.policy.ledger, channel=0)
-        self._publish(plan, fault)
-        return True
-
-    def _prepare(self, channel: int, params: list[Tensor]) -> bool:
-        """Returns whether the optimizer has parameters that it did not train before."""
-        starting = self._first_step is None
-        grown = starting or self.state.has_grown(channel, params)
+    def _measure(self, index: int, scaling: Scaling) -> Measured:
+        monitor, starting = self.monitor, self._first_step is None
+        grown = self.state.has_grown(index, parameters_of(self.state.optimizers[index]))
         if self.actuator is not None:
-            self.actuator.store.finish()
-        if grown:
-            self.state.scan()
-            if self.actuator is not None:
-                self.actuator.store.backfill()
+            self.actuator.lend(None)
+            self._attempt(Task.SNAPSHOTS, self.actuator.store.finish)
         if starting:
             self._start()
-        if self.actuator is not None:
-            self.meter.snapshot_lost = bool(self.actuator.store.lost)
-            if self.policy.audit_due and not self.meter.screened_update:
-                self.meter.state_screen = self.inspector.audit.screen()
+        elif grown or self._expects_change:
+            self._take_in_changes(new_buffers=self._expects_change)
+        can_compare = lost = False
+        if (actuator := self.actuator) is not None:
+            can_compare, lost = actuator.can_compare, bool(actuator.store.lost)
+            if self.policy.audit_due and not monitor.meter.screened_update:
+                monitor.screen_state()
         if self._bad_ids is not None:
-            self.meter.state_screen = math.nan
-        return grown and not starting
+            monitor.meter.state_screen = math.nan
+        now = monitor.measure(self.step, index, scaling, can_compare, lost)
+        now.seen.regrouped = grown and not starting
+        if now.reading.snapshot_lost:
+            self._share_setbacks()
+        if now.pruned:
+            self._carry_out(self._ask(self.policy.expect_change, self.step, "pruning"))
+            self._take_in_changes(new_buffers=True)
+        return now
 
-    def _is_dry_run(self, optimizer: Optimizer, params: list[Tensor]) -> bool:
-        """Distributed checkpointing steps once, with no rate and no gradient, to make the state."""
-        if self.meter.losses or any(_rates(optimizer)):
-            return False
-        self._join_ranks()
-        return float(self.meter.whole_norm(params)) == 0
-
-    def _without_gradients(
-        self, params: list[Tensor], reading: Reading, update: Callable[[], Any]
-    ) -> bool:
-        if reading.loss is not None and upstream.has_gradient_hooks(params):
-            setups.refuse(setups.IN_BACKWARD)
-        if self.actuator is not None:
-            self.state.buffers.restore(only_spoiled=True)
-        self.inspector.batches.clear()
-        update()
-        return True
-
-    def _observe(
-        self,
-        channel: int,
-        params: list[Tensor],
-        reading: Reading,
-        amp: bool,
-        regrouped: bool,
-        replay: Callable[[], Any] | None,
-    ) -> tuple[Observation, Fault | None]:
-        loss, norm, scale = reading.loss, reading.grad_norm or 0.0, reading.scale
-        if scale is not None and scale < loss_scale.COLLAPSED:
-            norm = math.nan
-        seen = Observation(self.step, loss, norm, reading.rates, channel)
-        seen.proportional = isinstance(self.state.optimizers[channel], PROPORTIONAL)
-        seen.update_size, seen.regrouped = reading.update_size, regrouped
-        seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
-        if reading.snapshot_lost and self.actuator is not None:
-            self._degrade(self.actuator)
-        finite_loss = loss is None or math.isfinite(loss)
-        if finite_loss and math.isfinite(norm):
-            bad_step = False
-            self.scale.note_good(scale)
-        elif amp and finite_loss and (scale is None or scale > loss_scale.LOWEST_USEFUL):
-            seen.overflow = True
-            bad_step = self.policy.overflows_persist
-            self.scale.note_overflow(scale)
-        else:
-            bad_step = norm != 0
-            if self.actuator is not None:
-                self.scale.note_fault(scale)
-        if not (bad_step or reading.state_suspect):
-            return seen, None
-        ranks = self.meter.ranks
-        if reading.state_suspect and (fault := agree(self._bad_ids, ranks)):
+    def _inspect(self, now: Measured, scaling: Scaling) -> None:
+        monitor, suspect = self.monitor, now.reading.state_suspect
+        if suspect and (fault := agree(self._bad_ids, self._ranks)):
             self._bad_ids = None
             self._halt(fault, BAD_IDS)
-        if replay and bad_step and not finite_loss and self.config.mode == "stop":
-            self.inspector.replay(replay)
-        fault = self.inspector.inspect(self.step, reading, params, ranks, bad_step)
-        if fault is not None:
-            seen.origin = fault.cause
-            seen.corrupt = fault.cause in ("stored_state", "optimizer_update")
-        return seen, fault
+        for alert in monitor.check(now):
+            if alert.remedy == "stop":
+                self._halt(alert.fault, "a check found a fault that no remedy cures")
+                continue
+            if alert.remedy == "restore_buffers":
+                self._attempt(Task.BUFFERS, self.state.buffers.restore, True)
+            evidence = {"notice": True, **alert.evidence}
+            self._log_here("warn", alert.fault.cause, alert.message, evidence)
+            self._knows_of_bug = monitor.inspector.known_bug(self._ranks) is not None
+        bad_step = monitor.is_bad(now, scaling, self.policy.overflows_persist)
+        if bad_step and self.config.mode == "stop":  # there will be no later step to watch
+            self._replay()
+        if bad_step or suspect:
+            monitor.inspect(now, bad_step)
 
-    def _degrade(self, actuator: Actuator) -> None:
-        """Collective. A snapshot that one rank lacks is of no use to the others."""
-        lost = set().union(*self.meter.ranks.gather(actuator.store.lost))
-        self.journal.notice(self.step, "snapshot_memory", self.policy.ledger.lose(lost))
-        actuator.store.keep(self.policy.ledger.keys())
-        actuator.store.lost.clear()
-        actuator.store.release_spare()
+    def _replay(self) -> None:
+        window = self.monitor.window
+        possible = self.config.recompute and bool(window.recomputes) and window.error is None
+        if all(self._ranks.gather(possible)) and self.actuator is not None:
+            replay = partial(self.actuator.comparison.replay, window.recomputes)
+            self.monitor.inspector.replay(replay)
 
-    def _act(
-        self,
-        actuator: Actuator,
-        plan: Plan,
-        seen: Observation,
-        params: list[Tensor],
-        update: Callable[[], Any],
-        grad_scale: float,
+    def _decide(self, now: Measured) -> Plan:
+        before = copy.deepcopy(self.policy) if self._knows_of_bug and self.actuator else None
+        plan = self._ask(self.policy.decide, now.seen)
+        while plan is not None and plan.compare:
+            assert self.actuator is not None
+            losses = self.actuator.compare(plan.compare, self.monitor.window, now)
+            plan = self._ask(self.policy.hear, losses)
+        plan = plan or Plan(update=math.isfinite(now.seen.grad_norm or 0.0))
+        if before is not None and any(decision.action in HEAVY for decision in plan.decisions):
+            self._knows_of_bug = False
+            if bug := self.monitor.inspector.known_bug(self._ranks):
+                self.policy = before  # no cut or rollback is spent on it
+                self._halt(bug, "the run was going wrong")
+        if plan.decisions:
+            plan.decisions = self.monitor.annotate(plan.decisions, now)
+        return plan
+
+    def _carry_out_step(
+        self, plan: Plan, now: Measured, update: Callable[[], Any], scaling: Scaling
+    ) -> None:
+        seen, actuator, applied = now.seen, self.actuator, False
+        if actuator is None:
+            plan.update = not scaling.active or math.isfinite(seen.grad_norm or 0.0)
+        elif seen.optimizer in actuator.stale:
+            actuator.stale.remove(seen.optimizer)
+            plan.update = False
+        try:
+            applied = plan.update and self._update(plan, now, update, scaling)
+        finally:
+            if actuator is not None:
+                self._after_update(actuator, plan, now, applied)
+            self._record(plan, seen, applied)
+
+    def _update(
+        self, plan: Plan, now: Measured, update: Callable[[], Any], scaling: Scaling
     ) -> bool:
-        channel, optimizer = seen.channel, self.state.optimizers[seen.channel]
-        applied = plan.update and channel not in actuator.stale
-        actuator.stale.discard(channel)
-        if applied:
+        """Returns whether the update stands."""
+        optimizer, monitor = self.state.optimizers[now.seen.optimizer], self.monitor
+        if self.actuator is not None:
             if plan.clip is not None:
-                actuator.clip(params, plan.clip, grad_scale)
+                carried = None if scaling.grad_scale is None else now.reading.scale
+                self.actuator.clip(now.params, plan.clip, carried or 1.0)
             if scales := self.policy.scales:
                 update = partial(with_scaled_rates, optimizer, scales, update)
-            if not isinstance(optimizer, torch.optim.LBFGS):
-                self._update(channel, params, update)
-            elif not actuator.try_update(update, self._is_sound):
-                applied, plan = False, self.policy.retract(seen, plan)
+            if isinstance(optimizer, torch.optim.LBFGS):
+                find_fault = partial(monitor.find_bad_state, "optimizer_update")
+                if not (sound := self.actuator.try_update(update, find_fault)):
+                    self._ask(self.policy.retract, now.seen, plan)
+                return sound
+        monitor.watch_update(now, update, self.policy.sample_due, self.step == self._first_step)
+        return True
+
+    def _after_update(self, actuator: Actuator, plan: Plan, now: Measured, applied: bool) -> None:
+        seen = now.seen
         if applied:
-            self.state.buffers.save()
-            if plan.snapshot is not None and plan.snapshot % PROFILE_EVERY == 2:
-                self.journal.growth.note_calm(params, seen.grad_norm or 0.0)
+            self._attempt(Task.BUFFERS, self.state.buffers.save)
+            if plan.snapshot is not None:
+                self.monitor.note_snapshot(plan.snapshot, now)
         else:
-            actuator.withhold(channel, params, seen.overflow)
+            actuator.withhold(seen.optimizer, now.params)
+            self._attempt(Task.BUFFERS, actuator.put_back_buffers, seen.overflow)
         if plan.blames_batch:
-            self.inspector.keep_batch()
-        actuator.rewind(plan, self.policy.ledger, channel)
-        if plan.restore is not None or plan.stop is not None:
-            self.scale.restore()
-        if plan.snapshot is not None:
-            actuator.snapshot(plan.snapshot, self.policy.ledger)
-        if self.step == self._first_step:
-            slots = self.policy.ledger.slots
-            actuator.store.reserve(slots)
-            self.recorder.say(startup.describe_snapshots(self.state, actuator.store, slots))
-        elif self.step % MIRROR_EVERY == 0 and plan.snapshot is None:
-            actuator.store.mirror(self.policy.ledger.newest_trusted_key())
-        self._record(plan, seen, applied)
-        return applied
+            self._keep_batch(plan)
+        self._move_snapshots(plan, seen.optimizer)
+        if applied and self._awaited is not None:
+            self._after_first_updates(actuator, seen.optimizer)
+        elif self.step % GIVE_WAY_EVERY == 0:
+            self._attempt(Task.SNAPSHOTS, actuator.store.give_way)
 
-    def _update(self, channel: int, params: list[Tensor], update: Callable[[], Any]) -> None:
-        sample = UpdateSample(params) if self.policy.sample_due else None
-        update()
-        if sample is not None:
-            self.meter.update_sizes[channel] = sample.size()
-        # The first update makes the optimizer's state, and shows at once if its arithmetic fails.
-        if self.inspector.armed or self.step == self._first_step:
-            self.meter.state_screen = self.inspector.audit.screen()
-            self.meter.screened_update = True
+    def _after_first_updates(self, actuator: Actuator, index: int) -> None:
+        """Only then has each optimizer made its state. One that steps rarely is not waited for."""
+        assert self._awaited is not None
+        if self._awaited - {index} and self.step - (self._first_step or 0) < FIRST_UPDATES:
+            self._awaited.discard(index)
+            return
+        self._awaited, slots = None, self.policy.history.slots
+        self._attempt(Task.SNAPSHOTS, actuator.store.reserve, slots)
+        self.recorder.say(actuator.store.describe(slots))
+        own = self._attempt(Task.AUDIT, self.monitor.inspector.audit.unchecked)
+        if message := next(filter(None, self._ranks.gather(own)), None):
+            self.notice("unchecked_state", message)
 
-    def _is_sound(self) -> bool:
-        return agree(self.inspector.audit.find("optimizer_update"), self.meter.ranks) is None
+    def _move_snapshots(self, plan: Plan, stepping: int | None) -> None:
+        if self.actuator and (plan.stash or plan.restore or plan.snapshot or plan.stop):
+            self.actuator.move_snapshots(plan, self.policy.history.keys(), stepping)
+            if is_rollback(plan):
+                self.scale.restore()
+
+    def _keep_batch(self, plan: Plan) -> None:
+        inspector = self.monitor.inspector
+        self._attempt(Task.DIAGNOSIS, inspector.keep_batch)
+        for place, decision in enumerate(plan.decisions):
+            if decision.action == "skip":
+                save = self._salvage(self.step, None).write_skipped_batch
+                found = inspector.save_skipped_batch(save, decision.rank, self._ranks)
+                plan.decisions[place] = replace(decision, evidence=decision.evidence | found)
 
     def _record(self, plan: Plan, seen: Observation, applied: bool) -> None:
         tally, policy = self.recorder.tally, self.policy
@@ -277,45 +445,364 @@ class Engine(Run):
             tally.applied += 1
         else:
             tally.count_lost_step(plan.decisions, seen.overflow)
-        rate, clip = policy.channel.ceiling.rate, policy.channel.clip_norm
-        row = (self.step, seen.loss, seen.grad_norm, policy.risk, rate, clip)
+        row = (self.step, seen.loss, seen.grad_norm, policy.risk, policy.rate, policy.clip_norm)
+        self._publish(plan)
+        self._attempt(Task.RECORDS, self.recorder.measure, row)
         self.step += 1
-        self._publish(plan, None, row)
-
-    def _publish(self, plan: Plan, fault: Fault | None, row: Any = None) -> None:
-        decisions = plan.decisions[:-1] if plan.stop else plan.decisions
-        for decision in decisions:
-            self.journal.record(decision)
-        if row is not None:
-            self.recorder.measure(row)
         if plan.stop is not None:
-            self._stop(plan, fault or self.inspector.usual_fault(self.step))
+            self._stop(plan, None)
 
-    def _end_step(self, channel: int) -> None:
-        self.meter.forget(channel)  # LBFGS's later evaluations
-        self.inspector.end_step()
-        if self._first_step is not None and self.step - self._first_step == ids.STEPS:
-            self.ids.retire()
+    def _pass_without_gradients(self, now: Measured, update: Callable[[], Any]) -> None:
+        if now.seen.loss is not None and upstream.has_gradient_hooks(now.params):
+            startup.refuse(startup.IN_BACKWARD)
+        if self.actuator is not None:
+            self._attempt(Task.BUFFERS, self.state.buffers.restore, True)
+        update()
+
+    def _is_dry_run(self, optimizer: Optimizer) -> bool:
+        """Distributed checkpointing steps once, with no rate and no gradient, to make the state."""
+        stateless = self._first_step is None or not optimizer.state
+        if not stateless or self.has_loss or any(scheduled_rates(optimizer)):
+            return False
+        self._join_ranks()
+        return float(self.monitor.meter.whole_norm(parameters_of(optimizer))) == 0
+
+    # Between steps. All of these are collective, unless they say otherwise.
+
+    def ensure_finite(self) -> bool:
+        """Rolls back now if the state is non-finite. Returns whether it did."""
+        if self.actuator is None or self._busy or self.lending:
+            return False
+        with self._at_work():
+            self._attempt(Task.SNAPSHOTS, self.actuator.store.finish)
+            self._attempt(Task.BUFFERS, self.state.buffers.restore, True)
+            if (fault := self.monitor.find_bad_state("stored_state")) is None:
+                return False
+            self._share_setbacks()
+            seen = Observation(self.step, None, None, origin=fault.cause, corrupt=True)
+            self._carry_out(self._ask(self.policy.decide, seen), fault)
+            self._attempt(Task.EDITS, self.monitor.edits.mark)
+        return True
+
+    def vouched(self, for_validation: bool = False) -> int | None:
+        """A snapshot that is better than the live state, if there is one."""
+        if self.actuator is None or self._busy:
+            return None
+        key = self._ask(self.policy.vouched, for_validation)
+        # Weights that the user has just loaded are the ones that they mean.
+        return None if key is None or any(self._ranks.gather(self.monitor.edits.written)) else key
+
+    @contextmanager
+    def trusted_state(self, for_validation: bool = False) -> Iterator[None]:
+        """Inside, the state is finite and the best that is vouched for. The run is not changed."""
+        self.ensure_finite()
+        if (actuator := self.actuator) is None or self._busy:
+            yield
+            return
+        outer = actuator.lent
+        try:
+            key = self.vouched(for_validation)
+            with self._at_work():
+                actuator.lend(key)
+            yield
+        finally:
+            if actuator is self.actuator:
+                with self._at_work():
+                    actuator.lend(outer)
+
+    @contextmanager
+    def trusted_weights(self, for_validation: bool = False) -> Iterator[bool]:
+        """The same for the model alone, and with no check. Yields whether it changed anything."""
+        actuator, key = self.actuator, self.vouched(for_validation)
+        if key is None or actuator is None or self.lending:
+            yield False
+        else:
+            with self._at_work(), actuator.weights_of(key):
+                yield True
+
+    def expect_change(self, reason: str) -> None:
+        if not isinstance(reason, str):
+            raise TypeError(f"say in words what is about to change; got {reason!r}")
+        if not self.replaying:
+            self._expects_change = True
+            self._between_steps(self.policy.expect_change, reason)
+
+    def lift_cut(self) -> None:
+        self._between_steps(self.policy.lift_cut)
+
+    def settle(self) -> None:
+        """At the end of a run: leaves the best state in place for good."""
+        if self._first_step is not None and not self._busy:
+            self._between_steps(self.policy.finish)
+
+    def finish(self, outcome: str = "finished") -> None:
+        """Writes the summary and removes the hooks. Not collective. A later step starts anew."""
+        if self.alone and self._first_step is not None and self._optional.failures:
+            self._share_setbacks()
+        self.monitor.inspector.close()
+        self._ids.remove()
+        self.recorder.finish(self.step, outcome)
+        self._first_step = self.actuator = None
+
+    def _between_steps(self, question: Callable[..., Plan], *arguments: Any) -> None:
+        if self.replaying:
+            return
+        with self._at_work():
+            if self.actuator is not None:
+                self.actuator.lend(None)
+            plan = self._ask(question, self.step, *arguments)
+            if plan and plan.restore and any(self._ranks.gather(self.monitor.edits.written)):
+                plan.restore = None  # it would undo what the user has just done
+                plan.decisions = [d for d in plan.decisions if "rollback" not in d.action]
+            self._carry_out(plan)
+
+    def _carry_out(self, plan: Plan | None, fault: Fault | None = None) -> None:
+        """For a plan that comes with no step."""
+        if plan is not None:
+            self._move_snapshots(plan, None)
+            self._publish(plan)
+            if plan.stop is not None:
+                self._stop(plan, fault)
+
+    # Checkpoints and copies.
+
+    def state_dict(self) -> dict[str, Any]:
+        """As of the state that `trusted_state` gives."""
+        policy = self._ask(self.policy.export)
+        return checkpoint.dump(self.step, policy, self.recorder, self.scale.usable)
+
+    def load_state_dict(self, stored: dict[str, Any] | None) -> None:
+        """The weights may have been replaced too, so the snapshots are dropped in any case."""
+        if stored is not None:
+            saved, policy, tally = checkpoint.load(stored, self.config)
+            if stored != self.state_dict():  # accelerate loads what it has just saved
+                self.recorder.finish(self.step, "interrupted")
+                self.recorder.resume(tally)
+                self.recorder.thinner.load_state_dict(saved.thinner)
+            self.step, self.policy, self.scale.usable = saved.step, policy, saved.usable_scale
+        self._first_step = self.actuator = None
+        self._attempt(Task.BUFFERS, self.state.buffers.save)
+        self._attempt(Task.EDITS, self.monitor.edits.scan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is like a resume: it knows what the guard has learnt, and has no snapshots."""
+        kept = ("config", "step", "policy", "recorder", "scale", "state")
+        # The default group cannot be copied, and is found again without being named.
+        group = None if self.process_group is dist.group.WORLD else self.process_group
+        return {**{name: getattr(self, name) for name in kept}, "process_group": group}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored)
+        self._take_up(self.state)
+
+    # The start.
+
+    def _join_ranks(self) -> None:
+        """The process group may be made after the optimizer, so it is looked up late."""
+        if self._first_step is None:
+            device = next((param.device for param in self._parameters()), None)
+            self.monitor.join(Ranks(self.process_group, device=device))
+            self.recorder.leads = self._ranks.rank == 0
+
+    def _start(self) -> None:
+        self._join_ranks()
+        state, ranks, mode, attempt = self.state, self._ranks, self.config.mode, self._attempt
+        audit = self.monitor.inspector.audit
+        startup.check_running(state, ranks)
+        self._first_step, self._awaited = self.step, set(range(len(state.optimizers)))
+        self.recorder.start(self.step, ranks, self.config)
+        while self._early:
+            self._log(self._early.pop(0))
+        # If weights were loaded after the buffers were copied, that copy is out of date.
+        self._take_in_changes(new_buffers=self.monitor.edits.written)
+        for notice in attempt(Task.AUDIT, list, startup.check_settings(state, audit)) or ():
+            self.notice(*notice)
+        if fault := agree(attempt(Task.AUDIT, audit.find_at_start), ranks):
+            self._halt(fault, "the state was bad before the first step")
+        impossible = attempt(Task.AUDIT, audit.impossible_moments) or []
+        for notice in startup.check_moments(state, impossible, ranks, reset=mode == "protect"):
+            self.notice(*notice)
+        key = self._ask(self.policy.begin, self.step, len(state.optimizers))
+        if mode != "observe":
+            self.actuator = Actuator(
+                state, self.monitor.meter, self.config, self.recorder.warn_once
+            )
+            if key is not None:
+                self.actuator.move_snapshots(Plan(snapshot=key), {key}, None)
+                attempt(Task.SNAPSHOTS, self.actuator.store.finish)
+
+    def _take_in_changes(self, new_buffers: bool) -> None:
+        """With `new_buffers` those count as the user's, and no skip puts the old ones back."""
+        self._expects_change = False
+        self._attempt(Task.SNAPSHOTS, self.state.scan)
+        if self.actuator is not None:
+            self._attempt(Task.SNAPSHOTS, self.actuator.store.backfill)
+        self._attempt(Task.EDITS, self.monitor.edits.scan)
+        if new_buffers:
+            self._attempt(Task.BUFFERS, self.state.buffers.restore, True)
+            self._attempt(Task.BUFFERS, self.state.buffers.save)
+
+    # Errors and stops.
+
+    @torch.compiler.disable
+    def _is_bad_step(self, error: Exception, again: Recompute | None) -> bool:
+        """Whether the run goes on from this error. A numerical one that must rise gets a note."""
+        if self._busy:
+            return False
+        self._join_ranks()
+        inspector, lost_device = self.monitor.inspector, is_device_assert(error)
+        fault = self._attempt(Task.DIAGNOSIS, inspector.inspect_error, error)
+        # The other ranks wait in a collective, and FSDP is left in the middle of its pass.
+        unsafe = lost_device or not self.alone or shards.is_sharded(self._parameters())
+        if unsafe or again is None or self.config.mode == "observe":
+            if fault is not None or lost_device:
+                self._explain_before_it_rises(error, fault)
+            return False
+        key = self.policy.history.newest_trusted_key()
+        is_check = isinstance(error, CHECKS) and not isinstance(error, NEVER)
+        if fault is not None or not is_check or key is None or self.actuator is None:
+            return fault is not None
+        inspector.probe.pause()
+        with self._at_work():
+            return self.actuator.only_live_weights_raise(again, key, type(error))
+
+    def _explain_before_it_rises(self, error: Exception, fault: Fault | None) -> None:
+        """No collective, since the other ranks know nothing of it."""
+        situation = "the forward pass raised an error that the guard cannot go on from"
+        words = stopping.LOST_DEVICE if fault is None else str(explain(fault, situation, []))
+        files: stopping.Files = None, None
+        if self.actuator is not None:
+            self._attempt(Task.DIAGNOSIS, self.monitor.inspector.keep_batch if fault else tuple)
+            sound = fault is None or fault.cause != "stored_state"
+            if fault is not None:
+                self._attempt(Task.BUFFERS, self.state.buffers.restore)
+            files = self._salvage(self.step, None).write_alone(with_state=sound)
+        note = stopping.report(f"autoguard, at step {self.step}:", words, None, files)
+        # As `add_note` does. Python 3.10 has no such method, and shows no notes.
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]
+        logger.error("%s", note)
+
+    def _on_bad_ids(self, fault: Fault) -> bool:
+        if self.replaying:
+            return False
+        if Ranks(self.process_group).size > 1 and self.config.mode != "observe":
+            self._bad_ids = fault  # raising here would leave the other ranks waiting
+            return True
+        if self._first_step is None:
+            self.recorder.start(self.step, Ranks(self.process_group), self.config)
+        self._halt(fault, BAD_IDS)
+        return False
+
+    def _share_setbacks(self) -> None:
+        """Collective. What one rank has lost or given up is of no use to the others."""
+        history, store = self.policy.history, self.actuator and self.actuator.store
+        views = self._ranks.gather((store.lost if store else set(), self._optional.failures))
+        for message in self._optional.agree([failures for _, failures in views]):
+            self.notice("internal_error", message)
+        lost = set().union(*(own for own, _ in views))
+        if Task.SNAPSHOTS in self._optional.given_up:
+            history.lose(history.keys())
+        elif lost:
+            self.notice("snapshot_memory", history.lose(lost))
+        else:
+            return
+        if self.actuator is not None:
+            self.actuator.forget_all_but(history.keys())
 
     def _halt(self, fault: Fault, situation: str) -> None:
+        """Stops for a fault that no remedy can touch."""
         if self.config.mode == "observe":
-            self.journal.notice(self.step, fault.cause, explain(fault, situation, []).seen)
+            self.notice(fault.cause, explain(fault, situation, []).seen)
             return
-        plan = self.policy.halt(self.step, fault.cause, situation)
-        if self.actuator is not None:
-            self.actuator.rewind(plan, self.policy.ledger, channel=0)
-        self.inspector.keep_batch()
-        self._stop(plan, fault)
+        self._attempt(Task.DIAGNOSIS, self.monitor.inspector.keep_batch)
+        self._carry_out(self.policy.halt(self.step, fault.cause, situation), fault)
 
-    def _stop(self, plan: Plan, fault: Fault | None) -> NoReturn:
-        assert plan.stop is not None
+    def _stop(self, plan: Plan, found: Fault | None) -> NoReturn:
+        """Collective. The weights are already restored. `found` is the cause, if it is certain."""
+        stop, decision, error = plan.stop, plan.decisions[-1], self.monitor.window.error
+        assert stop is not None
         self.actuator = None  # so that saving the checkpoint sets off no second rollback
         try:
-            raise conclude(self, plan.stop, plan.decisions[-1], fault)
+            fault = stopping.fault_behind(
+                stop, found, self.monitor.inspector, self.decisions, self.step
+            )
+            if fault.cause == "loss_function":
+                fault = fault.adding(scale_fell=self.scale.pushed_down)
+            situation = stop.situation
+            if error is not None and "error" not in fault.details:
+                situation += f", and the forward pass raised {describe_error(error)}"
+            diagnosis = explain(fault, situation, stop.tried)
+            evidence = {**decision.evidence, "diagnosis": asdict(diagnosis)}
+            rank = fault.details.get("rank", decision.rank)
+            self._log(replace(decision, evidence=evidence, rank=rank))
+            files: stopping.Files = None, None
+            if fault.cause != "initial_state":
+                salvage = self._salvage(decision.step, fault.details.get("rank", 0))
+                files = salvage.write(self.save_checkpoint)
+            raise stopping.error_for(diagnosis, decision.step, stop.restored_step, files) from error
         finally:
             self.finish("stopped")
 
+    def _salvage(self, step: int, rank_with_batch: int | None) -> stopping.Salvage:
+        writer, ranks = self.recorder.writer, self._ranks
+        mine = rank_with_batch in (None, ranks.rank)
+        batch = self.monitor.inspector.offending_batch if mine else None
+        folder = None if writer is None else writer.path.parent
+        parts = self.state, ranks, self.state_dict, self.scale.scaler
+        return stopping.Salvage(folder, step, *parts, batch)
 
-def _rates(optimizer: Optimizer) -> Sequence[Any]:
-    """Some optimizers work out their own rate, and leave this one None."""
-    return [0.0 if (rate := group.get("lr")) is None else rate for group in optimizer.param_groups]
+    # What the rest share.
+
+    def notice(self, reason: str, message: str) -> None:
+        """A warning about the set-up, which is no incident. Every rank must give the same."""
+        self._log_here("warn", reason, message, {"notice": True})
+
+    def _publish(self, plan: Plan) -> None:
+        """All but a stop, which waits for its diagnosis."""
+        for decision in plan.decisions[:-1] if plan.stop else plan.decisions:
+            self._early.append(decision) if self._first_step is None else self._log(decision)
+        while self.scale.changes:
+            before, after, reason, why = self.scale.changes.pop(0)
+            message = f"set the loss scale from {before:g} to {after:g}: {why}"
+            evidence = {"scale_before": before, "scale_after": after}
+            self._log_here("rescale", reason, message, evidence)
+
+    def _log_here(self, action: str, reason: str, message: str, evidence: dict[str, Any]) -> None:
+        fields: dict[str, Any] = {"action": action, "reason": reason, "message": message}
+        self._log(Decision(step=self.step, evidence=evidence, **fields))
+
+    def _log(self, decision: Decision) -> None:
+        self._attempt(Task.RECORDS, self.recorder.decide, replace(decision, **self._place))
+
+    @contextmanager
+    def _at_work(self) -> Iterator[None]:
+        """Nothing interrupts what is inside: a signal or a Ctrl-C comes out at its end."""
+        with DeferredSignals():
+            was_busy, self._busy = self._busy, True
+            try:
+                yield
+            finally:
+                self._busy = was_busy
+        if self.actuator is not None and not was_busy:
+            self.actuator.raise_interrupt()
+
+    def _ask(self, question: Callable[..., Any], *arguments: Any) -> Any:
+        """The policy's answer, or None if it has failed, which it does alike on all ranks."""
+        return self._attempt(Task.POLICY, question, *arguments)
+
+    @property
+    def _ranks(self) -> Ranks:
+        return self.monitor.meter.ranks
+
+    def _parameters(self) -> list[Tensor]:
+        return [param for optimizer in self.state.optimizers for param in parameters_of(optimizer)]
+
+
+def _stand_in_loss(params: list[Tensor], backward: bool) -> Tensor:
+    """To the loop, the scaler and the guard alike, this makes a bad batch like any other."""
+    with torch.enable_grad():
+        sums = [param.sum().real.float() for param in params if param.requires_grad]
+        loss = torch.stack([part.to(sums[0].device) for part in sums]).sum() * math.nan
+        if backward:
+            loss.backward()
+    return loss

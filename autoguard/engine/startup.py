@@ -1,16 +1,86 @@
-"""The cheap checks before the first update. Each yields a warning, as a reason and a message."""
+"""The checks before the first update: set-ups that are refused, and settings that get a warning."""
 
+import inspect
+import traceback
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
-from autoguard.act.snapshots import Snapshots
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from autoguard import upstream
 from autoguard.act.state import TrainingState, state_of
-from autoguard.act.tree import size_of
 from autoguard.diagnose.audit import Audit, is_absurd
 from autoguard.diagnose.explain import section
-from autoguard.measure.gradients import parameters_of, values_of
+from autoguard.measure import shards
+from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 
-Notice = tuple[str, str]
+Notice = tuple[str, str]  # a warning's reason and message
+
+# What the guard cannot protect. It says so, rather than leave a run unguarded in silence.
+DEEPSPEED = "DeepSpeed, which steps inside its own engine"
+XLA = "XLA, where reading the norm at each step would break the lazy graph"
+IN_BACKWARD = "an optimizer that steps during backward, before the whole gradient can be checked"
+PIPELINE = "pipeline stages, or other ranks that hold different parameters"
+UNEVEN = "DDP's join(), as a rank that runs out of data would leave the others waiting"
+
+
+def refuse(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"autoguard cannot protect {what}. Remove the guard, or change the set-up: "
+        "docs/support.md lists what works."
+    )
+
+
+def check_supported(optimizer: Optimizer, model: Any) -> None:
+    if any(_is_deepspeed(kind.__module__) for p in (optimizer, model) for kind in type(p).__mro__):
+        refuse(DEEPSPEED)
+    params = parameters_of(optimizer) if isinstance(optimizer, Optimizer) else []
+    if any(param.device.type == "xla" for param in params):
+        refuse(XLA)
+    if upstream.has_optimizer_in_backward(params):
+        refuse(IN_BACKWARD)
+
+
+def check_running(state: TrainingState, ranks: Ranks) -> None:
+    """Collective. What shows only once training has begun."""
+    for optimizer in state.optimizers:
+        check_supported(optimizer, None)  # the model may have been moved since
+    # DeepSpeed can also take over an optimizer that is already guarded.
+    callers = traceback.walk_stack(inspect.currentframe())
+    if any(_is_deepspeed(frame.f_globals.get("__name__")) for frame, _ in callers):
+        refuse(DEEPSPEED)
+    if upstream.inside_backward():
+        refuse(IN_BACKWARD)
+    params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
+    param_ids = {id(param) for param in params}
+    if _is_joining(param_ids):
+        refuse(UNEVEN)
+    shapes = [tuple(param.shape) for param in params if not upstream.is_flat_shard(param)]
+    views = ranks.gather((shapes, _is_pipeline_stage(param_ids)))
+    if any(other != shapes or is_stage for other, is_stage in views):
+        refuse(PIPELINE)
+
+
+def _is_deepspeed(module: str | None) -> bool:
+    return str(module).partition(".")[0] == "deepspeed"
+
+
+def _is_joining(param_ids: set[int]) -> bool:
+    running = dist.is_available() and dist.is_initialized()
+    # Not the guard's own models: it may have been given the inner one, or none.
+    wrappers = shards.instances(DistributedDataParallel) if running else []
+    joining = filter(upstream.joins_uneven_inputs, wrappers)
+    return any(id(param) in param_ids for found in joining for param in found.parameters())
+
+
+def _is_pipeline_stage(param_ids: set[int]) -> bool:
+    stage = shards.loaded_class("torch.distributed.pipelining", "PipelineStage")
+    # The base class, which stages that were split by tracing have too.
+    stages = shards.instances(stage.__base__) if stage else []
+    return any(id(param) in param_ids for found in stages for param in found.submod.parameters())
 
 
 def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
@@ -37,10 +107,10 @@ def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
 
 
 def check_moments(
-    state: TrainingState, audit: Audit, ranks: Ranks, reset: bool
+    state: TrainingState, impossible: list[tuple[int, int]], ranks: Ranks, reset: bool
 ) -> Iterator[Notice]:
     """Collective. A rollback cannot cure these, since the first snapshot would hold them too."""
-    places = sorted({place for own in ranks.gather(audit.impossible_moments()) for place in own})
+    places = sorted({place for own in ranks.gather(impossible) for place in own})
     found = [(state.optimizers[c], parameters_of(state.optimizers[c])[i]) for c, i in places]
     for optimizer, param in found if reset else ():
         state_of(optimizer).pop(param, None)
@@ -52,24 +122,3 @@ def check_moments(
             f"{state.names()[id(found[0][1])]!r}, is inconsistent: no gradients give such moments, "
             f"as after a lossy resume{remedy} ({section('initial_state')})",
         )
-
-
-def describe_snapshots(state: TrainingState, store: Snapshots, slots: int) -> str:
-    """Call it after an update, when the optimizer's state exists."""
-    tensors = [*state.weights, *state.buffers.copies.values()]
-    tensors += [value for _, _, value in state.optimizer_tensors()]
-    size = sum(size_of(values_of(tensor)) for tensor in tensors)
-    where = "in host memory"
-    if store.gpu is not None and store.placement == "cuda":
-        where = f"on {store.gpu.device}"
-    elif store.gpu is not None:
-        where = "in pinned host memory"
-        if store.placement == "auto":
-            where += f" (the newest also on {store.gpu.device} if it fits)"
-    count = min(slots, store.budget // max(size, 1))
-    return f"up to {count} snapshots of {_bytes(size)} each {where}; budget {_bytes(store.budget)}"
-
-
-def _bytes(size: float) -> str:
-    unit = min(max(int(size).bit_length() - 1, 0) // 10, 3)
-    return f"{size / 1024**unit:.1f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"

@@ -1,94 +1,183 @@
-"""Ends a run: the diagnosis, the files, and the exception."""
+"""Ends a run: the diagnosis, the files beside the log, and the exception."""
 
-from dataclasses import asdict, replace
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from autoguard.act.rates import with_scaled_rates
-from autoguard.decide.budgets import SKIP_WINDOW
+from autoguard.act.state import TrainingState
 from autoguard.decide.plan import Stop
-from autoguard.diagnose.diagnosis import Fault, TrainingDiverged
-from autoguard.diagnose.explain import explain
+from autoguard.diagnose.diagnosis import Diagnosis, Fault, TrainingDiverged
+from autoguard.diagnose.inspector import Inspector
 from autoguard.diagnose.runaway import reconsider
-from autoguard.engine import salvage
 from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
+from autoguard.measure.ranks import Ranks
 from autoguard.record.text import printable
 from autoguard.record.types import Decision
+from autoguard.thresholds import SKIP_WINDOW
 
-if TYPE_CHECKING:
-    from autoguard.engine.core import Engine
+logger = logging.getLogger("autoguard")
 
 BLAMES_DATA = ("bad_input", "outlying_batches")
+SKIPS_NAMED = 50
+LOST_DEVICE = (
+    "A kernel's check of its input failed, and nothing more can run on that device. Most often an "
+    "id or a label is out of range, or a probability is NaN. Resume from your last checkpoint with "
+    "CUDA_LAUNCH_BLOCKING=1 to see which call it is."
+)
+
+Files = tuple[str | None, str | None]  # where the checkpoint and the offending batch lie
+# A framework's own way to write a checkpoint. Collective; it returns where the checkpoint lies.
+SaveCheckpoint = Callable[[Path], Path | str | None]
 
 
-def conclude(
-    engine: "Engine", stop: Stop, decision: Decision, fault: Fault | None
-) -> TrainingDiverged:
-    """Collective. The weights are already restored."""
-    fault = _with_context(engine, stop, fault)
-    diagnosis = explain(fault, stop.situation, stop.tried)
-    evidence = {**decision.evidence, "diagnosis": asdict(diagnosis)}
-    engine.journal.record(
-        replace(decision, evidence=evidence, rank=fault.details.get("rank", decision.rank))
-    )
-    checkpoint, batch = _write_files(engine, decision.step, fault)
-    lines = [f"autoguard stopped training at step {decision.step}.", *str(diagnosis).split("\n")]
-    if stop.restored_step is not None:
-        lines.append(f"The model holds its best trusted weights, from step {stop.restored_step}.")
-    lines += [f"Checkpoint: {checkpoint}"] if checkpoint else []
-    lines += [f"Offending batch: {batch}"] if batch else []
-    message = "\n".join(map(printable, lines))
-    return TrainingDiverged(
-        message, diagnosis, decision.step, stop.restored_step, checkpoint, batch
-    )
-
-
-def _with_context(engine: "Engine", stop: Stop, fault: Fault | None) -> Fault:
-    if stop.cause is not None or fault is None:
-        fault = Fault(stop.cause or "unknown")
-    fault = reconsider(fault, engine.recorder.decisions, engine.step)
+def fault_behind(
+    stop: Stop,
+    found: Fault | None,
+    inspector: Inspector,
+    decisions: Sequence[Decision],
+    step: int,
+) -> Fault:
+    """The cause that was found, or the policy's, or the usual one."""
+    by_policy = None if stop.cause is None else Fault(stop.cause)
+    fault = found or by_policy or inspector.usual_fault(step)
+    fault = fault or Fault("unknown")
+    # An infinity that no input was found to hold may be the end of a steady growth as well.
+    unplaced = fault.cause == "bad_input" and "rows" not in fault.details
+    grown = reconsider(Fault("forward") if unplaced else fault, decisions, step)
+    fault = fault if grown.cause == "forward" else grown
     details: dict[str, Any] = {}
     if fault.cause in BLAMES_DATA:
-        skips = [skip for skip in engine.journal.skips if engine.step - skip.step <= SKIP_WINDOW]
+        skips = [d for d in decisions if d.action == "skip" and 0 <= step - d.step <= SKIP_WINDOW]
         details["share"] = stop.evidence["skip_share"]
-        details["steps"] = [skip.step for skip in skips]
-        details["batches"] = [skip.batch for skip in skips if skip.batch is not None]
-    elif fault.cause == "loss_function":
-        details["scale_fell"] = engine.scale.pushed_down
+        details["steps"] = [skip.step for skip in skips[-SKIPS_NAMED:]]
+        details["batches"] = [s.batch for s in skips[-SKIPS_NAMED:] if s.batch is not None]
     elif fault.cause == "learning_rate":
         details["lr"] = stop.evidence["lr"]
-    return replace(fault, details={**fault.details, **details})
+    return fault.adding(**details)
 
 
-def _write_files(engine: "Engine", step: int, fault: Fault) -> tuple[str | None, str | None]:
-    writer, ranks = engine.recorder.writer, engine.meter.ranks
-    # Only the first rank's log folder counts, and the others must not wait for it in vain.
-    folder = ranks.gather(None if writer is None else writer.path.parent)[0]
-    if folder is None or fault.cause == "initial_state" or not engine.state.optimizers:
-        return None, None
-    path = salvage.free_name(folder, f"autoguard-step{step}", ".ckpt", ranks)
-    save = _save_plain if engine.save_checkpoint is None else _save_by_framework
-    checkpoint = salvage.attempt(lambda: save(engine, path), path)
-    batch = None
-    if engine.inspector.offending_batch is not None and ranks.rank == fault.details.get("rank", 0):
-        batch = salvage.save(engine.inspector.offending_batch, path.with_suffix(".batch.pt"))
-    # This also holds every rank until the files are whole: a launcher kills all when one exits.
-    written = ranks.gather((checkpoint, batch))
-    return checkpoint or written[0][0], next((b for _, b in written if b), None)
+def error_for(
+    diagnosis: Diagnosis, step: int, restored: int | None, files: Files
+) -> TrainingDiverged:
+    message = report(f"autoguard stopped training at step {step}.", str(diagnosis), restored, files)
+    return TrainingDiverged(message, diagnosis, step, restored, *files)
 
 
-def _save_by_framework(engine: "Engine", path: Path) -> Path | str | None:
-    assert engine.save_checkpoint is not None
-    for optimizer in engine.state.optimizers:
-        # Back at step 0 there is no optimizer state, and without it FSDP cannot load a checkpoint.
-        if not optimizer.state and shards.is_sharded(parameters_of(optimizer)):
-            _make_state(optimizer)
-    return engine.save_checkpoint(path)
+def report(opening: str, diagnosis: str, restored: int | None, files: Files) -> str:
+    lines, (checkpoint, batch) = [opening, *diagnosis.split("\n")], files
+    if restored is not None:
+        lines.append(f"The model holds its best trusted weights, from step {restored}.")
+    lines += [f"Checkpoint: {checkpoint}"] if checkpoint else []
+    lines += [f"Offending batch: {batch}"] if batch else []
+    return "\n".join(map(printable, lines))
+
+
+@dataclass
+class Salvage:
+    """What a run that ends badly leaves in `folder`. A file that fails hides no diagnosis.
+
+    Attributes:
+        guard: Gives the guard's own state.
+        batch: The offending batch, if this rank is the one to write it.
+    """
+
+    folder: Path | None
+    step: int
+    state: TrainingState
+    ranks: Ranks
+    guard: Callable[[], dict[str, Any]]
+    scaler: Any
+    batch: Any
+
+    def write(self, by_framework: SaveCheckpoint | None) -> Files:
+        """Collective."""
+        # Only the first rank's folder counts, and the others must not wait for it in vain.
+        path = self.ranks.gather(self._free_path(""))[0]
+        if path is None:
+            return None, None
+        save = self._save if by_framework is None else partial(self._save_through, by_framework)
+        checkpoint, batch = _attempt(save, path), self._write_batch(path)
+        # This also holds every rank until the files are whole: a launcher kills all when one exits.
+        checkpoints, batches = zip(*self.ranks.gather((checkpoint, batch)), strict=True)
+        if by_framework is not None and not all(checkpoints):
+            return None, next(filter(None, batches), None)
+        return checkpoint or checkpoints[0], next(filter(None, batches), None)
+
+    def write_alone(self, with_state: bool) -> Files:
+        """For a rank that cannot reach the others, and so cannot gather a sharded state."""
+        path = self._free_path(f"-rank{self.ranks.rank}" if self.ranks.size > 1 else "")
+        if path is None:
+            return None, None
+        whole = with_state and not shards.is_sharded(self.state.weights)
+        checkpoint = _attempt(lambda p: _write(self._content(False), p), path) if whole else None
+        return checkpoint, self._write_batch(path)
+
+    def write_skipped_batch(self, batch: Any) -> str | None:
+        path = self._free_path("-skipped")
+        return path and _attempt(partial(_write, batch), path.with_suffix(".batch.pt"))
+
+    def _free_path(self, tag: str) -> Path | None:
+        """An earlier stop's files are never overwritten."""
+        if self.folder is None or not self.state.optimizers:
+            return None
+        stem = f"autoguard-step{self.step}{tag}"
+        stems = (stem if attempt == 1 else f"{stem}-{attempt}" for attempt in count(1))
+        with suppress(OSError):
+            stem = next(name for name in stems if not any(self.folder.glob(f"{name}.*")))
+        return self.folder / f"{stem}.ckpt"
+
+    def _write_batch(self, checkpoint: Path) -> str | None:
+        path = checkpoint.with_suffix(".batch.pt")
+        return None if self.batch is None else _attempt(partial(_write, self.batch), path)
+
+    def _save_through(self, save: SaveCheckpoint, path: Path) -> Path | str | None:
+        for optimizer in self.state.optimizers:
+            # Back at step 0 there is no optimizer state, and without it FSDP cannot resume.
+            if not optimizer.state and shards.is_sharded(parameters_of(optimizer)):
+                _make_state(optimizer)
+        return save(path)
+
+    def _save(self, path: Path) -> Path | None:
+        for optimizer in filter(_is_zero, self.state.optimizers):
+            optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
+        if shards.is_sharded(self.state.weights):
+            path = path.with_suffix(f".rank{self.ranks.rank}.ckpt")
+        elif self.ranks.rank:
+            return None
+        return _write(self._content(consolidated=True), path)
+
+    def _content(self, consolidated: bool) -> dict[str, Any]:
+        state = self.state
+        content: dict[str, Any] = {}
+        if not state.models:
+            content["parameters"] = [weight.data for weight in state.weights]
+        for index, model in enumerate(state.models):
+            content[f"model_{index}" if index else "model"] = model.state_dict()
+        for index, optimizer in enumerate(state.optimizers):
+            if consolidated or not _is_zero(optimizer):
+                saved = {**optimizer.state_dict(), "autoguard": self.guard()}
+                content[f"optimizer_{index}" if index else "optimizer"] = saved
+        if state.extras:
+            content["extras"] = {name: extra.state_dict() for name, extra in state.extras.items()}
+        if self.scaler is not None:
+            content["scaler"] = self.scaler.state_dict()
+        return content
+
+
+def _is_zero(optimizer: Optimizer) -> bool:
+    zero = shards.loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
+    return isinstance(optimizer, zero)
 
 
 def _make_state(optimizer: Optimizer) -> None:
@@ -100,26 +189,25 @@ def _make_state(optimizer: Optimizer) -> None:
     optimizer.zero_grad()
 
 
-def _save_plain(engine: "Engine", path: Path) -> str | None:
-    state, ranks = engine.state, engine.meter.ranks
-    zero = shards.loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
-    for optimizer in state.optimizers:
-        if isinstance(optimizer, zero):
-            optimizer.consolidate_state_dict()
-    if shards.is_sharded(state.weights):
-        path = path.with_suffix(f".rank{ranks.rank}.ckpt")
-    elif ranks.rank:
+def _write(content: Any, path: Path) -> Path:
+    unfinished = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with unfinished.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+    return path
+
+
+def _attempt(write: SaveCheckpoint, path: Path) -> str | None:
+    try:
+        written = write(path)
+    except Exception as error:
+        logger.warning("autoguard: could not write %s: %s", path, error)
         return None
-    content: dict[str, Any] = (
-        {} if state.models else {"parameters": [w.data for w in state.weights]}
-    )
-    for index, model in enumerate(state.models):
-        content[f"model_{index}" if index else "model"] = model.state_dict()
-    for index, optimizer in enumerate(state.optimizers):
-        saved = {**optimizer.state_dict(), "autoguard": engine.state_dict()}
-        content[f"optimizer_{index}" if index else "optimizer"] = saved
-    if state.extras:
-        content["extras"] = {name: extra.state_dict() for name, extra in state.extras.items()}
-    if engine.scale.scaler is not None:
-        content["scaler"] = engine.scale.scaler.state_dict()
-    return salvage.save(content, path)
+    return None if written is None else str(written)

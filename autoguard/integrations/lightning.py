@@ -2,36 +2,52 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from lightning_utilities.core import rank_zero
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
+from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.config import GuardConfig
-from autoguard.engine import setups
-from autoguard.integrations.callback import GuardCallback
-from autoguard.integrations.lightning_averages import averages
-from autoguard.integrations.lightning_base import Callback
-from autoguard.integrations.lightning_steps import Takeover
+from autoguard.engine import startup
+from autoguard.integrations.base import GuardCallback, Method, collecting, patch
 from autoguard.record.types import Decision
-
-if TYPE_CHECKING:
-    import lightning.pytorch as pl
 
 logger = logging.getLogger("autoguard")
 
-KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
+CUT_ON_BAR = "autoguard/lr_cut"
+
+
+def _callback_classes() -> list[type]:
+    """The copy that is imported last takes over the other's logger, so the user's is put back."""
+    theirs = rank_zero.log
+    old, new = import_module("pytorch_lightning"), import_module("lightning.pytorch")
+    if theirs.name != rank_zero.__name__:
+        rank_zero.log = theirs
+    return [new.Callback, old.Callback]
+
+
+if TYPE_CHECKING:  # to a type checker, every hook of one copy clashes with the other's
+    import lightning.pytorch as pl
+    from lightning.pytorch import Callback
+else:
+
+    class Callback(*_callback_classes()): ...
 
 
 class AutoGuard(GuardCallback, Callback):
-    """Guards every optimizer of a `Trainer`: `Trainer(callbacks=[AutoGuard()])`.
+    """For Lightning. Guards every optimizer of a `Trainer`: `Trainer(callbacks=[AutoGuard()])`.
 
     It works with both `lightning.pytorch` and `pytorch_lightning`.
 
@@ -49,20 +65,20 @@ class AutoGuard(GuardCallback, Callback):
         on_decision: Callable[[Decision], Any] | None = None,
     ) -> None:
         super().__init__(config, log_path, on_decision)
-        self._takeover: Takeover | None = None
-        self._clips_by_hand = False
+        self._trainer: Any = None
+        self._validation: ExitStack | None = None
+        self._clips_by_hand = self._repeatable = self._resumed = False
         self._logged_decision: Decision | None = None
         self._logged_step = -1
-        self._resumed = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # A resume loads the state after this. `Tuner.lr_find` loaded it before, and is no resume.
         self._resumed = False
         kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
         if stage == "fit" and "DeepSpeedStrategy" in kinds:
-            setups.refuse(setups.DEEPSPEED)
+            startup.refuse(startup.DEEPSPEED)
         if stage == "fit" and any("XLA" in kind for kind in kinds):
-            setups.refuse(setups.XLA)
+            startup.refuse(startup.XLA)
         if sum(isinstance(callback, AutoGuard) for callback in _callbacks(trainer)) > 1:
             raise ValueError("one AutoGuard guards every optimizer: remove the second")
 
@@ -70,37 +86,51 @@ class AutoGuard(GuardCallback, Callback):
         """An id beyond an embedding's table shows here first, before any training step."""
         # One of several ranks cannot stop alone, and a hook that comes and goes would recompile.
         if trainer.world_size == 1 and not upstream.is_compiled(pl_module):
-            self._begin([], pl_module, _log_folder(trainer))
-            self._engine.save_checkpoint = lambda path: None  # there is no work to save yet
-            self._engine.ids.watch(pl_module)
+            self._begin([], pl_module, _log_folder(trainer), None)
+            self._engine.check_ids(pl_module)
 
     def on_sanity_check_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._engine.ids.remove()
+        self._engine.check_ids(None)
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        engine = self._engine
+        engine, plugin = self._engine, trainer.precision_plugin
         if not self._resumed:
             engine.new_optimizers()
-        channels = self._begin(trainer.optimizers, pl_module, _log_folder(trainer))
-        engine.scale.scaler = getattr(trainer.precision_plugin, "scaler", None)
-        engine.save_checkpoint = partial(_save_checkpoint, trainer)
-        for name, average in averages(_callbacks(trainer)):
-            engine.register_state(name, average)
-        self._takeover = Takeover(engine, trainer, self, channels)
-        self._clips_by_hand = _may_clip_by_hand(pl_module)
+        scaler = getattr(plugin, "scaler", None)
+        self._begin(trainer.optimizers, pl_module, _log_folder(trainer), scaler)
+        self._trainer, self._clips_by_hand = trainer, _may_clip_by_hand(pl_module)
+        engine.save_checkpoint = partial(_save_at_stop, trainer)
+        self._patch(trainer.strategy, "training_step", partial(self._training_step, pl_module))
+        self._patch(plugin, "clip_grad_by_norm", self._clip_by_norm)
+        self._patch(plugin, "clip_grad_by_value", self._clip_otherwise)
+        # Hooks would be too late: by then other callbacks may have put the weights elsewhere.
+        self._patch(trainer, "save_checkpoint", self._save_checkpoint)
+        self._patch(*upstream.end_of_training(trainer), self._end_of_training)
+        for index, callback in enumerate(_callbacks(trainer)):
+            if (model := upstream.averaged_model(callback)) is not None:
+                name = f"{type(callback).__name__} {index}"
+                engine.register_state(name, _Average(callback, model))
+            if callable(getattr(callback, "apply_pruning", None)):
+                self._patch(callback, "apply_pruning", self._prune)
+        # Such a step fetches its own batches, and a manual one has updated by the time it returns.
+        fetches = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
+        self._repeatable = pl_module.automatic_optimization and not fetches
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._takeover is not None and self._takeover.optimizers != trainer.optimizers:
+        if self._trainer is not None and self._optimizers != trainer.optimizers:
             # They were replaced in mid-run, and the new ones must not go unguarded.
-            self._detach("finished")
+            self._finish()
             self._resumed = False
             self.on_train_start(trainer, pl_module)
-        engine = self._engine
-        engine.journal.epoch, engine.journal.batch = trainer.current_epoch, batch_idx
-        engine.inspector.batches.append(batch)
-        del engine.inspector.batches[:-KEPT_BATCHES]
+        self._engine.begin_batch(batch, trainer.current_epoch, batch_idx)
+
+    def on_before_zero_grad(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
+    ) -> None:
+        if (index := self._index(upstream.unwrap(optimizer))) is not None:
+            self._engine.gradients_cleared(index)
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor
@@ -108,17 +138,18 @@ class AutoGuard(GuardCallback, Callback):
         if loss.numel() != 1:  # a manual backward pass from a vector, with its own gradient
             return
         # Lightning has divided the loss for accumulation, and multiplied it by the loss scale.
-        if (scale := upstream.loss_scale(self._engine.scale.scaler)) is not None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if (scale := upstream.loss_scale(scaler)) is not None:
             loss = loss.detach() / scale
         if (batches := trainer.accumulate_grad_batches) > 1:
             loss = loss.detach() * batches
-        self._engine.meter.observe(loss)
+        self._engine.observe(loss)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._clips_by_hand and self._takeover is not None:
-            self._takeover.measure(optimizer, final=False)
+        if self._clips_by_hand and (index := self._index(optimizer)) is not None:
+            self._engine.before_clipping(index, final=False)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
@@ -126,21 +157,34 @@ class AutoGuard(GuardCallback, Callback):
         if self._engine.step == self._logged_step:  # gradients are accumulating
             return
         self._logged_step = self._engine.step
+        if (cut := self._engine.cut) is not None:
+            trainer.progress_bar_metrics[CUT_ON_BAR] = cut
+        elif self._logged_decision is not None:
+            trainer.progress_bar_metrics.pop(CUT_ON_BAR, None)
         actions = self._new_actions()
         axis, every = upstream.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
         if actions or (every and (axis + 1) % every == 0):
-            metrics = {**self._metrics(), **{f"autoguard/{action}": 1.0 for action in actions}}
+            marks = {f"autoguard/{action}": 1.0 for action in actions}
             for sink in trainer.loggers:
-                sink.log_metrics(metrics, step=axis)
+                sink.log_metrics({**self._engine.metrics(), **marks}, step=axis)
+
+    def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._validation = ExitStack()
+        self._validation.enter_context(self._engine.trusted_state(for_validation=True))
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        validation, self._validation = self._validation, None
+        if validation is not None:
+            validation.close()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._engine.ensure_finite()
-        self._detach("finished")
+        self._finish()
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
-        self._detach("interrupted")
+        self._end("interrupted")
+        self.on_validation_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return self._engine.state_dict()
@@ -149,18 +193,89 @@ class AutoGuard(GuardCallback, Callback):
         self._engine.load_state_dict(state_dict)
         self._resumed = True
 
-    def _detach(self, outcome: str) -> None:
-        if self._takeover is not None:
-            self._takeover.close()
-        self._takeover = self._engine.save_checkpoint = None
-        self._end(outcome)
+    def _end(self, outcome: str) -> None:
+        self._trainer = None
+        super()._end(outcome)
+
+    @property
+    def _active(self) -> bool:
+        """Not under the learning-rate finder: it takes the callbacks out, and must diverge."""
+        return self._trainer is not None and self in self._trainer.callbacks
+
+    def _index(self, optimizer: Optimizer) -> int | None:
+        return super()._index(optimizer) if self._active else None
+
+    def _training_step(self, module: Any, original: Method, *args: Any, **kwargs: Any) -> Any:
+        if not self._active:
+            return original(*args, **kwargs)
+        again = None
+        if self._repeatable:
+            kept = copy_containers(args)
+            again = Recompute(partial(_loss_in_silence, module, original, kept, kwargs), kept)
+        # Only the last micro-batch is kept, so that they do not pile up on a GPU.
+        return self._engine.forward(partial(original, *args, **kwargs), again, only_one=True)
+
+    def _clip_by_norm(self, original: Method, optimizer: Optimizer, clip_val: float) -> None:
+        raw = upstream.unwrap(optimizer)
+        stock = original.__qualname__ == "Precision.clip_grad_by_norm"
+        if stock and not self._engine.is_scaled(raw) and (index := self._index(raw)) is not None:
+            self._engine.clip(index, clip_val)  # one norm serves both
+        else:
+            self._clip_otherwise(original, optimizer, clip_val)
+
+    def _clip_otherwise(self, original: Method, optimizer: Optimizer, clip_val: float) -> None:
+        if (index := self._index(upstream.unwrap(optimizer))) is not None:
+            self._engine.before_clipping(index, final=True)
+        original(optimizer, clip_val)
+
+    def _save_checkpoint(self, original: Method, *args: Any, **kwargs: Any) -> None:
+        with self._engine.trusted_state() if self._active else ExitStack():
+            original(*args, **kwargs)
+
+    def _end_of_training(self, original: Method) -> None:
+        if self._active:
+            self._finish()
+        original()
+
+    def _prune(self, original: Method, *args: Any, **kwargs: Any) -> None:
+        self.expect_change("pruning")
+        original(*args, **kwargs)
 
     def _new_actions(self) -> list[str]:
-        decisions, last = self._engine.recorder.decisions, self._logged_decision
+        decisions, last = self._engine.decisions, self._logged_decision
         if not decisions or decisions[-1] is last:
             return []
         self._logged_decision = decisions[-1]
         return [d.action for d in takewhile(lambda d: d is not last, reversed(decisions))]
+
+
+class _Average:
+    """The weights of an EMA or SWA callback, and the count that SWA keeps beside them."""
+
+    def __init__(self, callback: Any, model: nn.Module) -> None:
+        self._callback, self._model = callback, model
+
+    def state_dict(self) -> dict[str, Any]:
+        count = getattr(self._callback, "n_averaged", None)
+        return {"model": self._model.state_dict(), "count": count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._model.load_state_dict(state["model"])
+        if (count := getattr(self._callback, "n_averaged", None)) is not None:
+            count.fill_(0 if state["count"] is None else state["count"])
+
+
+def _loss_in_silence(module: Any, training_step: Method, args: Any, kwargs: Any) -> Any:
+    trainer, loggers = module.trainer, module.trainer.loggers
+    dummy = import_module("lightning.pytorch.loggers.logger").DummyLogger()
+    with ExitStack() as stack:
+        for name in ("log", "log_dict", "print"):
+            patch(stack, module, name, lambda *_, **__: None)
+        stack.callback(setattr, trainer, "loggers", loggers)
+        stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
+        trainer.loggers = [dummy] * len(loggers)
+        output = training_step(*args, **kwargs)
+    return output if output is None or isinstance(output, Tensor) else output["loss"]
 
 
 def _callbacks(trainer: Any) -> list[Any]:
@@ -181,9 +296,21 @@ def _log_folder(trainer: Any) -> str | None:
     return None if trainer.fast_dev_run or "://" in folder else folder
 
 
-def _save_checkpoint(trainer: pl.Trainer, path: Path) -> Path:
-    partial_path = path.with_name(f".{path.name}.partial")
-    trainer.save_checkpoint(partial_path, weights_only=False)
+def _save_at_stop(trainer: Any, path: Path) -> Path:
+    unfinished = path.with_name(f".{path.name}.partial")
+    errors: list[Exception] = []
+    with ExitStack() as stack:
+        patch(stack, trainer.strategy, "save_checkpoint", collecting(errors))
+        io = trainer.strategy.checkpoint_io
+        if any(kind.__name__ == "AsyncCheckpointIO" for kind in type(io).__mro__):
+            # The file must be whole before the error is raised, so no thread is to write it.
+            at_once = io.checkpoint_io.save_checkpoint
+            patch(stack, io, "save_checkpoint", lambda _, *args, **kwargs: at_once(*args, **kwargs))
+        trainer.save_checkpoint(unfinished, weights_only=False)
+    if errors:
+        if trainer.is_global_zero and unfinished.is_file():
+            unfinished.unlink()
+        raise errors[0]
     if trainer.is_global_zero:
-        partial_path.replace(path)
+        unfinished.replace(path)
     return path

@@ -1,29 +1,37 @@
 """The guard for a plain training loop."""
 
+import atexit
+import copy
 import os
+import sys
 import warnings
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from autoguard import upstream
-from autoguard.act.state import Stateful
+from autoguard.act.comparison import Recompute
+from autoguard.act.scale import Scaling
 from autoguard.config import GuardConfig, as_config
-from autoguard.engine import setups
+from autoguard.diagnose.probe import Hook
+from autoguard.engine import startup
 from autoguard.engine.core import Engine
-from autoguard.integrations.closer import Closer
-from autoguard.integrations.stepping import Closure, evaluate, scaler_marks
+from autoguard.integrations.base import Closure, Guard, answering_once, with_grad
 from autoguard.measure import gradients
 from autoguard.record.types import Decision
 
 STATE_KEY = "autoguard"
 
 
-class GuardedOptimizer(Optimizer):
-    """Wraps an optimizer, and judges each step before it is applied.
+class GuardedOptimizer(Guard, Optimizer):
+    """For a plain loop. Wraps an optimizer, and judges each step before it is applied.
 
     Under `torch.distributed`, `step` is collective: every rank must call it.
 
@@ -55,7 +63,7 @@ class GuardedOptimizer(Optimizer):
         process_group: Any = None,
     ) -> None:
         # No `super().__init__`: the groups, the state and the hooks all stay the inner one's.
-        setups.check(optimizer, model)
+        startup.check_supported(optimizer, model)
         _check_arguments(optimizer, model, share_with)
         if share_with is None:
             engine = Engine(as_config(config), log_path, on_decision)
@@ -69,33 +77,33 @@ class GuardedOptimizer(Optimizer):
                 "with share_with, give config, log_path, on_decision and process_group to the "
                 "first wrapper only"
             )
-        engine.scale.scaler = scaler or engine.scale.scaler
-        self._inner = optimizer
-        self._engine: Engine = engine
-        self._channel = engine.attach(optimizer, model)
-        self._closer: Closer = Closer(engine) if share_with is None else share_with._closer
+        engine.use_scaler(scaler or engine.scaler)
+        self._inner, self._engine = optimizer, engine
+        self._index = engine.attach(optimizer, model)
+        self._loop: _Loop = _Loop(engine) if share_with is None else share_with._loop
         if model is None:
-            engine.recorder.warn_once(
+            engine.warn_once(
                 "no model given", "buffers are not restored, and a diagnosis cannot name a module"
             )
+        else:
+            self._loop.models.append(model)
 
-    @property
-    def decisions(self) -> list[Decision]:
-        """The most recent 10,000 decisions."""
-        return list(self._engine.recorder.decisions)
+    def observe(self, loss: Tensor | float, recompute: Closure | None = None) -> None:
+        """Gives the loss before `step`. Several calls, one for each micro-batch, are averaged.
 
-    @property
-    def risk(self) -> float:
-        """The divergence risk after the last step, from 0 to 1."""
-        return self._engine.policy.risk
+        `recompute` is as for `step`, and gives this micro-batch's loss.
+        """
+        if loss is None:
+            raise TypeError("observe needs the loss: pass the value that you call backward() on")
+        self._engine.observe(loss, _as_recompute(recompute))
 
-    def observe(self, loss: Tensor | float) -> None:
-        """Gives the loss before `step`. Several calls, one for each micro-batch, are averaged."""
-        self._engine.meter.observe(loss)
+    def compute_loss(self, forward: Closure) -> Any:
+        """Returns `forward()`, which gives the loss and also serves as `recompute`.
 
-    def register_state(self, name: str, obj: Stateful) -> None:
-        """Rolls `obj` back with the model. It needs `state_dict` and `load_state_dict`."""
-        self._engine.register_state(name, obj)
+        If it raises for a numerical reason, as `torch.distributions` does, the result is a NaN
+        loss. Call `backward` and `step` as usual, and the guard treats it as a bad step.
+        """
+        return self._engine.forward(forward, _as_recompute(forward))
 
     @torch.compiler.disable
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -104,46 +112,59 @@ class GuardedOptimizer(Optimizer):
         Call it after the last backward pass of the step. It returns that norm.
         """
         # The scaler knows an optimizer by its identity, and under Fabric `self` is a stand-in.
-        if upstream.gradients_are_scaled(
-            scaler := self._engine.scale.scaler, upstream.unwrap(self)
-        ):
-            scaler.unscale_(upstream.unwrap(self))
-        return self._engine.clip_for_user(self._channel, max_norm)
+        if self._engine.is_scaled(upstream.unwrap(self)):
+            self._engine.scaler.unscale_(upstream.unwrap(self))
+        return self._engine.clip(self._index, max_norm)
 
     def step(
-        self, closure: Closure | None = None, *, loss: Tensor | float | None = None, **kwargs: Any
+        self,
+        closure: Closure | None = None,
+        *,
+        loss: Tensor | float | None = None,
+        recompute: Closure | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Applies the update, unless the guard decides otherwise. Returns the closure's result.
+
+        Args:
+            closure: As in torch. It also serves as `recompute`, and if it raises for a numerical
+                reason, the guard treats that as a bad step.
+            loss: The batch's, free of any loss scale.
+            recompute: Returns the loss of this batch again, with no backward pass. The guard calls
+                it only on suspicion, and only before `step` returns.
+            **kwargs: For the inner optimizer's `step`.
 
         Raises:
             TrainingDiverged: When nothing can cure the run.
         """
         if closure is not None and not callable(closure):
             raise TypeError("pass the loss by keyword, as step(loss=loss), or pass a closure")
-        result, replayed = (None, None) if closure is None else evaluate(closure)
-        if loss is None and not self._engine.meter.losses:
-            loss = result
-        grad_scale, found_inf = scaler_marks(self)
-        if grad_scale is not None and upstream.is_flat_shard(gradients.parameters_of(self)[0]):
-            # ShardedGradScaler tells the other ranks of an overflow only in `unscale_`.
-            if (scaler := self._engine.scale.scaler) is None:
-                raise RuntimeError("under FSDP, build the wrapper with scaler=scaler")
-            scaler.unscale_(self)
-            grad_scale = None
-        arguments = () if replayed is None else (replayed,)
+        engine, again, result, arguments = self._engine, _as_recompute(recompute), None, []
+        if closure is not None:
+            again, own = None, again or Recompute(closure, has_backward=True)
+            result = engine.forward(partial(with_grad, closure), own, backward=True)
+            arguments.append(answering_once(result, closure))
+        engine.observe(result if loss is None and not engine.has_loss else loss, again)
+        if engine.step == 1 and not engine.has_loss:
+            engine.warn_once(
+                "no loss given",
+                "only the gradient norm is watched, so a collapse with a calm norm goes unseen; "
+                "call step(loss=loss)",
+            )
+        scaling = self._scaling()
 
         def update() -> None:
             nonlocal result
-            returned = _step_inner(self._inner, arguments, kwargs, grad_scale, found_inf)
+            returned = scaling.pass_on(self._inner, partial(self._inner.step, *arguments, **kwargs))
             result = result if returned is None else returned
 
-        self._run(update, loss, closure, grad_scale, amp=found_inf is not None)
+        self._run(update, scaling)
         return result
 
     def ensure_finite(self) -> bool:
         """Rolls back now if the last update left a non-finite value. Returns whether it did.
 
-        Call it before you save, on every rank. In a single process `state_dict` does so itself.
+        Call it on every rank. `trusted_state` does so itself, and in one process `state_dict` too.
 
         Raises:
             TrainingDiverged: When nothing can cure the run.
@@ -151,11 +172,17 @@ class GuardedOptimizer(Optimizer):
         return self._engine.ensure_finite()
 
     def close(self) -> None:
-        """Writes the run's summary and frees the snapshots now, not at collection or at exit."""
-        self._engine.finish()
+        """Ends the run: leaves the best weights in the model, and writes the summary.
+
+        Call it on every rank. It also frees the snapshots, which otherwise stay until collection.
+        """
+        try:
+            self._engine.settle()
+        finally:
+            self._loop.close("finished")
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._engine.meter.early_norms.pop(self._channel, None)
+        self._engine.gradients_cleared(self._index)
         self._inner.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -163,9 +190,13 @@ class GuardedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key that a plain optimizer ignores."""
-        if self._engine.meter.ranks.size == 1:  # of several ranks, often only one saves
-            self.ensure_finite()
-        return {**self._inner.state_dict(), STATE_KEY: self._engine.state_dict()}
+        engine = self._engine
+        # Of several ranks, often only one saves, and it cannot move weights without the others.
+        with engine.trusted_state() if engine.alone else ExitStack():
+            saved = self._inner.state_dict()
+            if engine.lending:
+                saved = copy.deepcopy(saved)
+            return {**saved, STATE_KEY: engine.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a plain optimizer."""
@@ -195,58 +226,130 @@ class GuardedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # Not `step`, which a scheduler may have bound to this very object.
-        return {name: vars(self)[name] for name in ("_inner", "_engine", "_channel", "_closer")}
+        return {name: vars(self)[name] for name in ("_inner", "_engine", "_index", "_loop")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
     @torch.compiler.disable
-    def _run(
-        self,
-        update: Callable[[], None],
-        loss: Any,
-        closure: Closure | None,
-        grad_scale: Tensor | None,
-        amp: bool,
-    ) -> None:
+    def _scaling(self) -> Scaling:
         engine = self._engine
-        if loss is not None:
-            engine.meter.observe(loss)
-        elif not engine.meter.losses and engine.step == 1:
-            engine.recorder.warn_once(
-                "no loss given",
-                "only the gradient norm is watched, so a collapse with a calm norm goes unseen; "
-                "call step(loss=loss)",
+        scaling = engine.scaling(self)
+        if scaling.active and engine.scaler is None:
+            engine.warn_once(
+                "no scaler given", "NaN losses can drive the loss scale down; pass scaler=scaler"
             )
-        if grad_scale is not None and self._channel in engine.meter.early_norms:
+        if scaling.grad_scale is None:
+            return scaling
+        if engine.was_clipped(self._index):
             raise RuntimeError(
                 "clip_grad_norm_ ran on scaled gradients: call scaler.unscale_(optimizer) first, "
                 "or build the wrapper with scaler=scaler"
             )
-        if amp and engine.scale.scaler is None:
-            engine.recorder.warn_once(
-                "no scaler given", "NaN losses can drive the loss scale down; pass scaler=scaler"
-            )
-        scale = upstream.loss_scale(engine.scale.scaler) if amp else None
-        scale = scale if grad_scale is None else grad_scale
-        scaled = grad_scale is not None
-        engine.run(self._channel, update, amp=amp, scale=scale, scaled=scaled, replay=closure)
+        if not upstream.is_flat_shard(gradients.parameters_of(self)[0]):
+            return scaling
+        if engine.scaler is None:
+            raise RuntimeError("under FSDP, build the wrapper with scaler=scaler")
+        engine.scaler.unscale_(self)  # only here does ShardedGradScaler share an overflow
+        return Scaling(True, scaling.scale, None, scaling.found_inf)
+
+    @torch.compiler.disable
+    def _run(self, update: Closure, scaling: Scaling) -> None:
+        try:
+            self._engine.run(self._index, update, scaling)
+        finally:
+            self._loop.after_step()
 
 
-def _step_inner(
-    inner: Any, arguments: Any, kwargs: Any, grad_scale: Tensor | None, found_inf: Tensor | None
-) -> Any:
-    """Does what the GradScaler would have done for the inner optimizer, to the same bits."""
-    if found_inf is None or not upstream.unscales_itself(inner):
-        if grad_scale is not None:
-            inverse = grad_scale.double().reciprocal().float()
-            gradients.multiply(gradients.parameters_of(inner), inverse)
-        return inner.step(*arguments, **kwargs)
-    inner.grad_scale, inner.found_inf = grad_scale, found_inf
-    try:
-        return inner.step(*arguments, **kwargs)
-    finally:
-        del inner.grad_scale, inner.found_inf
+class _Loop:
+    """Stands in for the hooks that a plain loop lacks: for a save, a validation and the end.
+
+    While a snapshot is better than the live weights, hooks on the models give it to `state_dict`
+    and to forward passes in evaluation mode. The summary is written when the last wrapper is
+    collected, or at exit. Not by `weakref.finalize`: that must hold the engine, and a model that
+    refers to the wrapper would then keep the snapshots alive for ever.
+    """
+
+    def __init__(self, engine: Engine, models: list[nn.Module] | None = None) -> None:
+        self.models = [] if models is None else models
+        self._engine = engine
+        self._pid = os.getpid()
+        self._handles: list[RemovableHandle] = []
+        self._forward_passes: list[ExitStack] = []
+        _living.add(self)
+
+    def after_step(self) -> None:
+        if not (self._engine.alone and self._engine.vouched() is not None):
+            self._remove_hooks()
+        elif not self._handles:
+            for model in self.models:
+                self._hook(model)
+
+    def close(self, outcome: str) -> None:
+        if os.getpid() != self._pid:  # a forked loader worker must not write a second summary
+            return
+        self._remove_hooks()
+        self._engine.reopen_log()  # the collector may have closed its file already
+        if self._engine.alone:
+            self._engine.settle()
+        self._engine.finish(outcome)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close("finished")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Loop, (self._engine, self.models)
+
+    def _hook(self, model: nn.Module) -> None:
+        if isinstance(model, torch.jit.ScriptModule):
+            return
+        self._handles.append(upstream.after_state_dict(model, Hook(self._mend_state_dict)))
+        if not upstream.is_compiled(model):
+            self._handles += [
+                model.register_forward_pre_hook(Hook(self._before_forward)),
+                model.register_forward_hook(Hook(self._after_forward), always_call=True),
+            ]
+
+    def _remove_hooks(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _mend_state_dict(self, _: str, model: nn.Module, saved: Any, prefix: str, __: Any) -> None:
+        with self._engine.trusted_weights() as changed:
+            for name, value in saved.items() if changed else ():
+                # These are views of the model's tensors. A Parameter was asked for as itself.
+                is_copy = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+                if is_copy and name.startswith(prefix):
+                    saved[name] = value.clone()
+
+    def _before_forward(self, _: str, model: nn.Module, args: Any) -> None:
+        self._forward_passes.append(stack := ExitStack())
+        if not model.training and not torch.is_grad_enabled():
+            stack.enter_context(self._engine.trusted_weights(for_validation=True))
+
+    def _after_forward(self, *_: Any) -> None:
+        if self._forward_passes:
+            self._forward_passes.pop().close()
+
+
+_living: "weakref.WeakSet[_Loop]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for loop in list(_living):
+        loop.close("interrupted" if crashed else "finished")
+
+
+def _as_recompute(function: Any) -> Recompute | None:
+    if function is not None and not callable(function):
+        raise TypeError(
+            "recompute must be a function that returns this batch's loss, such as "
+            f"lambda: criterion(model(x), y); got a {type(function).__name__}"
+        )
+    return None if function is None else Recompute(function)
 
 
 def _check_arguments(optimizer: Any, model: Any, share_with: Any) -> None:

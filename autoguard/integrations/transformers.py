@@ -9,16 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from autoguard import upstream
+from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.config import GuardConfig
 from autoguard.diagnose.diagnosis import TrainingDiverged
-from autoguard.engine import setups
-from autoguard.integrations.callback import GuardCallback
-from autoguard.integrations.stepping import patch
+from autoguard.engine import startup
+from autoguard.integrations.base import Closure, GuardCallback, Method, collecting, patch
 from autoguard.record.types import Decision
 
 try:
@@ -36,11 +34,9 @@ except ModuleNotFoundError as error:
 STATE_KEY = "autoguard"
 STEP_IN_BACKWARD = ("lomo", "layerwise")  # endings of `TrainingArguments.optim`
 
-Method = Callable[..., Any]
-
 
 class AutoGuardCallback(GuardCallback, TrainerCallback):
-    """Guards a `transformers.Trainer`: `Trainer(..., callbacks=[AutoGuardCallback()])`.
+    """For Hugging Face transformers: `Trainer(..., callbacks=[AutoGuardCallback()])`.
 
     Args:
         config: The settings. The defaults suit most runs.
@@ -56,15 +52,17 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         on_decision: Callable[[Decision], Any] | None = None,
     ) -> None:
         super().__init__(config, log_path, on_decision)
-        self._patches: ExitStack | None = None
         self._loss: Tensor | None = None  # of the micro-batches so far
-        self._judged = False
+        self._micro_batch: _MicroBatch | None = None  # None outside `training_step`
+        self._window: list[_MicroBatch] = []
+        self._shown_cut: float | None = None
+        self._accelerated: Any = None  # accelerate's wrapper of the optimizer
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         _check(args)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._detach("interrupted")  # the Trainer has no hook for an exception
+        self._end("interrupted")  # the Trainer has no hook for an exception
         trainer, engine = _calling_trainer(), self._engine
         _check(args)
         if sum(isinstance(c, AutoGuardCallback) for c in trainer.callback_handler.callbacks) > 1:
@@ -72,109 +70,147 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        self._begin([optimizer], trainer.model, args.output_dir)
+        self._begin([optimizer], trainer.model, args.output_dir, trainer.accelerator.scaler)
         saved = state.stateful_callbacks.pop(STATE_KEY, {})
         # An unguarded run hands our entry on to its own checkpoints, where it is out of date.
         if saved.get("global_step") == state.global_step:
             engine.load_state_dict(saved["guard"])
         else:
             engine.new_optimizers()
-        engine.scale.scaler = trainer.accelerator.scaler
         engine.save_checkpoint = partial(_save_at_stop, trainer)
-        self._patches, self._loss = ExitStack(), None
-        self._take_over(self._patches, trainer, optimizer)
+        # The hooks give no loss, come after clipping, and come after a save or an evaluation.
+        self._patch(trainer, "training_step", partial(self._training_step, trainer))
+        self._patch(trainer, "compute_loss", partial(self._compute_loss, trainer))
+        self._patch(trainer.accelerator, "backward", partial(self._backward, trainer))
+        self._patch(trainer, "log", self._log)
+        self._patch(trainer, "evaluate", self._evaluate)
+        self._patch(trainer, upstream.SAVE_CHECKPOINT, partial(self._save, trainer))
+        upstream.look_up_step_again(trainer.optimizer)
+        self._accelerated = trainer.optimizer
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._loss, self._window = None, []
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        with self._detaching_on_error():
-            self._engine.ensure_finite()
-        self._detach("finished")
+        with self._ending_on_error():
+            self._finish()
 
-    def _take_over(self, patches: ExitStack, trainer: Any, optimizer: Optimizer) -> None:
-        """The hooks give no loss, come after clipping, and cannot cancel a step."""
-        patch(patches, trainer, "training_step", partial(self._training_step, trainer))
-        patch(patches, trainer, "log", self._log)
-        patch(patches, trainer, upstream.SAVE_CHECKPOINT, partial(self._save, trainer))
-        patch(patches, trainer.accelerator, "backward", partial(self._backward, trainer))
-        look_again = partial(upstream.look_up_step_again, trainer.optimizer)
-        patches.callback(look_again)
-        patch(patches, optimizer, "step", self._step)
-        look_again()
-        if (scaler := trainer.accelerator.scaler) is not None:
-            patch(patches, scaler, "step", self._scaler_step)
-
-    def _detach(self, outcome: str) -> None:
-        if self._patches is not None:
-            self._patches.close()
-            self._patches = self._engine.save_checkpoint = None
-            self._end(outcome)
+    def _end(self, outcome: str) -> None:
+        accelerated, self._accelerated = self._accelerated, None
+        self._loss, self._window, self._shown_cut = None, [], None
+        super()._end(outcome)
+        if accelerated is not None:
+            upstream.look_up_step_again(accelerated)
 
     @contextmanager
-    def _detaching_on_error(self) -> Iterator[None]:
+    def _ending_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            self._detach("interrupted")
+            self._end("interrupted")
             raise
 
     def _training_step(
         self, trainer: Any, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._engine.journal.epoch = int(trainer.state.epoch or 0)
-        self._engine.inspector.batches.append(inputs)
-        with self._detaching_on_error():
-            return original(model, inputs, *args, **kwargs)
+        self._engine.begin_batch(inputs, int(trainer.state.epoch or 0))
+        if (cut := self._engine.cut) != self._shown_cut:
+            self._show_cut(trainer, cut)
+        self._micro_batch = _MicroBatch(trainer, self._window)
+        try:
+            with self._ending_on_error():
+                return original(model, inputs, *args, **kwargs)
+        finally:
+            self._micro_batch = None
+
+    def _compute_loss(self, trainer: Any, original: Method, *args: Any, **kwargs: Any) -> Any:
+        compute, batch = partial(original, *args, **kwargs), self._micro_batch
+        if batch is None or batch.compute is not None or kwargs.get("return_outputs"):
+            return compute()
+        kept = copy_containers((args, kwargs))
+        batch.compute = partial(original, *kept[0], **kept[1])
+        self._window.append(batch)
+        loss = self._engine.forward(compute, Recompute(batch.again, (trainer, *kept)))
+        batch.computed = loss.detach() if isinstance(loss, Tensor) else None
+        return loss
 
     def _backward(self, trainer: Any, original: Method, loss: Tensor, **kwargs: Any) -> None:
         original(loss, **kwargs)
         # Each micro-batch's loss comes weighted, by its tokens or evenly, so they are summed.
         share = loss.detach().float() / trainer.accelerator.gradient_accumulation_steps
         self._loss = share if self._loss is None else self._loss + share
+        if self._micro_batch is not None:
+            self._micro_batch.share = share
         if trainer.accelerator.sync_gradients:
-            scale = upstream.loss_scale(self._engine.scale.scaler)
-            self._engine.before_clipping(0, scale, final=False)
+            self._engine.before_clipping(0, final=False)
 
-    def _step(self, original: Method, *args: Any, **kwargs: Any) -> None:
-        self._run(partial(original, *args, **kwargs))
-
-    def _scaler_step(self, original: Method, optimizer: Optimizer, *args: Any) -> None:
-        """On an overflow the scaler never calls a plain optimizer, but the guard must see it."""
-        scaler, self._judged = self._engine.scale.scaler, False
+    def _scaler_step(self, original: Method, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        scaler = self._engine.scaler
         try:
-            original(optimizer, *args)
-            if not self._judged:
-                self._run(lambda: None)
+            return super()._scaler_step(original, optimizer, *args, **kwargs)
         except TrainingDiverged:
             scaler.update(scaler.get_scale())  # ends its step, so that this trainer can resume
             raise
 
-    @torch.compiler.disable
-    def _run(self, update: Callable[[], Any]) -> None:
-        engine, loss = self._engine, self._loss
-        self._judged, self._loss = True, None
-        if loss is not None:
-            engine.meter.observe(loss)
-        scale = upstream.loss_scale(engine.scale.scaler)
-        scaled = upstream.gradients_are_scaled(engine.scale.scaler, engine.state.optimizers[0])
-        with self._detaching_on_error():
-            engine.run(0, update, amp=scale is not None, scale=scale, scaled=scaled)
+    def _run(self, index: int, update: Closure) -> None:
+        self._engine.observe(self._loss)
+        with self._ending_on_error():
+            super()._run(index, update)
+        self._window.clear()
+        self._loss = None
 
     def _log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """`on_log` would be too late for the history, and for the reporters ahead of us."""
-        original({**logs, **self._metrics()} if "loss" in logs else logs, *args, **kwargs)
+        if not self._engine.replaying:
+            metrics = self._engine.metrics() if "loss" in logs else {}
+            original({**logs, **metrics}, *args, **kwargs)
+
+    def _show_cut(self, trainer: Any, cut: float | None) -> None:
+        self._shown_cut = cut
+        for callback in trainer.callback_handler.callbacks:
+            if hasattr(bar := getattr(callback, "training_bar", None), "set_postfix_str"):
+                bar.set_postfix_str("" if cut is None else f"autoguard/lr_cut={cut:.3g}")
+
+    def _evaluate(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        with self._ending_on_error(), self._engine.trusted_state(for_validation=True):
+            return original(*args, **kwargs)
 
     def _save(self, trainer: Any, original: Method, *args: Any, **kwargs: Any) -> None:
-        with self._detaching_on_error():
-            self._engine.ensure_finite()
-        entry = {"global_step": trainer.state.global_step, "guard": self._engine.state_dict()}
-        trainer.state.stateful_callbacks[STATE_KEY] = entry
-        original(*args, **kwargs)
+        with self._ending_on_error(), self._engine.trusted_state():
+            entry = {"global_step": trainer.state.global_step, "guard": self._engine.state_dict()}
+            trainer.state.stateful_callbacks[STATE_KEY] = entry
+            original(*args, **kwargs)
+
+
+class _MicroBatch:
+    """One call of `compute_loss`. The Trainer keeps all of a step's inputs in any case.
+
+    Attributes:
+        computed: What it gave.
+        share: What that added to the step's loss, as the Trainer may divide it.
+    """
+
+    def __init__(self, trainer: Any, window: list["_MicroBatch"]) -> None:
+        self.compute: Closure | None = None
+        self.computed: Tensor | None = None
+        self.share: Tensor | None = None
+        self._trainer, self._window = trainer, window
+
+    def again(self) -> Tensor:
+        """Weighted so that the mean over the window is the step's loss."""
+        assert self.compute is not None
+        weight: Tensor | float = 1.0
+        if self.computed is not None and self.share is not None:
+            weight = (len(self._window) * self.share / self.computed.float().mean()).nan_to_num(1.0)
+        with self._trainer.compute_loss_context_manager():
+            return self.compute().float().mean() * weight
 
 
 def _check(args: Any) -> None:
     if args.deepspeed or getattr(args, "deepspeed_plugin", None):
-        setups.refuse(setups.DEEPSPEED)
+        startup.refuse(startup.DEEPSPEED)
     if args.optim.endswith(STEP_IN_BACKWARD):
-        setups.refuse(setups.IN_BACKWARD)
+        startup.refuse(startup.IN_BACKWARD)
 
 
 def _calling_trainer() -> Any:
@@ -194,8 +230,13 @@ def _save_at_stop(trainer: Any, folder: Path) -> Path:
     args, trainer.args = trainer.args, copy.copy(trainer.args)
     trainer.args.output_dir = str(folder)
     trainer.args.push_to_hub = trainer.args.save_only_model = False
+    errors: list[Exception] = []
     try:
-        getattr(trainer, upstream.SAVE_CHECKPOINT)(trainer.model_wrapped, None)
+        with ExitStack() as stack:
+            patch(stack, trainer, "save_model", collecting(errors))
+            getattr(trainer, upstream.SAVE_CHECKPOINT)(trainer.model_wrapped, None)
     finally:
         trainer.args = args
+    if errors:
+        raise errors[0]
     return folder / f"checkpoint-{trainer.state.global_step}"

@@ -237,9 +237,9 @@ def test_the_slots_are_reused_once_they_are_filled(monkeypatch):
     train(model, optimizer, range(80))
     allocations = []
     monkeypatch.setattr(memory, "on_host", allocations.append)
-    keys = optimizer._engine.policy.ledger.keys()
+    keys = optimizer._engine.policy.history.keys()
     train(model, optimizer, range(80, 200))
-    assert optimizer._engine.policy.ledger.keys() != keys
+    assert optimizer._engine.policy.history.keys() != keys
     assert not allocations
 
 

@@ -126,10 +126,9 @@ def test_a_fault_that_always_returns_is_no_endless_loop(entry, tmp_path):
 
 
 def test_a_loss_that_grows_for_good_is_learnt(entry, tmp_path):
-    job = Job(90, factors=dict.fromkeys(range(40, 90), 10.0)).run(entry, tmp_path)
-    assert first(job.guard, "rebaseline").step < 70
-    assert "lower_lr" not in {decision.action for decision in job.guard.decisions}
-    assert not any(same(job.history[step], job.history[step + 1]) for step in range(72, 90))
+    job = Job(130, factors=dict.fromkeys(range(40, 130), 10.0)).run(entry, tmp_path)
+    assert not {"lower_lr", "rollback"} & {decision.action for decision in job.guard.decisions}
+    assert job.end["moments"][0][0]["step"] >= 120
 
 
 def test_one_huge_gradient_is_clipped(entry, tmp_path):
