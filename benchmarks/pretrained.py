@@ -238,11 +238,11 @@ def _job(source: object, model: object, lr: float, batch_size: int, width: int =
     return Job(family, "adamw", lr, Schedule("linear", STEPS), STEPS, width, 2, batch_size)
 
 
-# The rates are the customary ones; a transformer's falls with its width.
+# The rates are customary ones, not swept. This ResNet hardly moves under 1e-3.
 SOUND = {
     "minilm": _job(text_sources, minilm, 5e-5, 8),
     "lora": _job(help_tokens, LoraGpt2, 1e-3, 2),
-    "resnet": _job(few_digits, ResNet18, 5e-4, 8),
+    "resnet": _job(few_digits, ResNet18, 3e-3, 16),
     "gpt_75k": _job(data.text, models.gpt, 3e-3, 4, width=64),
     "gpt_600k": _job(data.text, models.gpt, 1e-3, 4, width=192),
     "gpt_5m": _job(data.text, models.gpt, 4e-4, 4, width=560),
@@ -295,7 +295,9 @@ def main() -> None:
         reference = run(sound, UNGUARDED)
         result = run(replace(sound, lr=factor * sound.lr), contender)
         kept = score(result, reference)
-        if factor == 1:
+        if not reference.final < reference.initial:
+            outcome = "the sound run did not learn"
+        elif factor == 1:
             outcome = "identical" if result.weights_hash == reference.weights_hash else "CHANGED"
         else:
             outcome = "kept" if kept >= KEPT else "LOST"
