@@ -216,7 +216,11 @@ class Incident:
         if self._before is not None and self._is_worse(loss):
             return f"the loss stayed at {number(loss)} (before: {number(self._before)})"
         # A slow failure has already moved the usual loss by the time of its first decision.
-        return "" if self.until is not None else self.curve.setback(self.segment.baseline_step)
+        since = self.segment.last_rebaseline(self.last_step)
+        if self.until is None:
+            return self.curve.setback(since)
+        above = self.curve.above(loss, since, self.first_step)
+        return above and f"the loss stayed at {number(loss)}, {above}"
 
     def _steps_since(self) -> int:
         return (self.segment.last_step or 0) - self.last_step
@@ -321,9 +325,10 @@ def cost_of(decisions: Sequence[Decision]) -> Cost:
             ends = [d.step - decision.step for d in later if d.action in _ENDS_A_HOLD]
             end = next((end for end in ends if 0 < end <= steps), None)
             held += steps if end is None else end
+            beside = {d.action for d in applied if d.step == decision.step}
+            held += beside.isdisjoint({"rollback", "skip"})  # its own step, unless counted
             # Only the test of a rollback can end early and leave no record.
-            alone = not any(d.action == "rollback" and d.step == decision.step for d in applied)
-            exact = exact and (alone or end is not None)
+            exact = exact and (end is not None or "rollback" not in beside)
     return Cost(skipped, sum(stretch.steps for stretch in lost), held, exact)
 
 
@@ -365,8 +370,10 @@ def diagnosis_rows(decision: Decision) -> list[tuple[str, str]]:
     diagnosis = decision.evidence.get("diagnosis")
     if not isinstance(diagnosis, dict):
         return []
-    rows = [(label, plain(diagnosis.get(key))) for key, label in _DIAGNOSIS_LABELS.items()]
-    return [(label, text) for label, text in rows if text]
+    texts = {key: plain(diagnosis.get(key)) for key in _DIAGNOSIS_LABELS}
+    if texts["docs"] and texts["cause"] and "autoguard explain" not in texts["docs"]:
+        texts["docs"] += f", or run `autoguard explain {texts['cause']}`"
+    return [(_DIAGNOSIS_LABELS[key], text) for key, text in texts.items() if text]
 
 
 def batch_name(decision: Decision) -> str:
@@ -379,8 +386,13 @@ def whereabouts(decision: Decision) -> str:
     """Return what leads to the batch of a skipped step, in brackets, or nothing."""
     if decision.action != "skip":
         return ""
-    found = {
-        key: plain(decision.evidence.get(key)) for key in ("origin", "module", "input", "rows")
-    }
-    parts = [batch_name(decision), ", ".join(f"{k} {text}" for k, text in found.items() if text)]
+    words = {"origin": "origin", "module": "module", "input": "in"}
+    found = [f"{words[key]} {text}" for key in words if (text := plain(decision.evidence.get(key)))]
+    parts = [batch_name(decision), ", ".join(filter(None, [*found, bad_rows(decision)]))]
     return f" [{'; '.join(filter(None, parts))}]" if any(parts) else ""
+
+
+def bad_rows(decision: Decision) -> str:
+    """Return "rows 3, 17", or nothing."""
+    rows = plain(decision.evidence.get("rows"))
+    return rows and f"{'rows' if ',' in rows else 'row'} {rows}"

@@ -42,11 +42,10 @@ class Segment:
     rows: list[Metrics] = field(default_factory=list)
     last_step: int | None = None
 
-    @property
-    def baseline_step(self) -> int:
-        """The last change of data or weights, or -1. Earlier losses are no yardstick."""
+    def last_rebaseline(self, until: float = math.inf) -> int:
+        """Return the step of the last change of data or weights, or -1."""
         changes = (d.step for d in self.decisions if d.action == "rebaseline" and d.applied)
-        return max(changes, default=-1)
+        return max((step for step in changes if step <= until), default=-1)
 
     def add(self, record: Decision | Metrics) -> None:
         if isinstance(record, Decision):
@@ -154,12 +153,19 @@ class LossCurve:
         end = levels[-1]
         if not math.isfinite(max(end, min(self._losses[-DEAD_ROWS:]))):
             return "the loss was not finite at the end"
-        if self.is_worse(end, min(levels), RUN_SETBACK):
-            return f"the loss ended at {number(end)}, above its best of {number(min(levels))}"
+        return (above := self.above(end, after)) and f"the loss ended at {number(end)}, {above}"
+
+    def above(self, loss: float, after: int, until: int | None = None) -> str:
+        """Name the level of these steps that `loss` is clearly worse than, if there is one."""
+        levels = self.levels(after, until)
+        if not levels:
+            return ""
+        if self.is_worse(loss, min(levels), RUN_SETBACK):
+            return f"above its best of {number(min(levels))}"
         # A run can blow up within its first level. So few rows are noisy, so the margin is wider.
-        opening = median_low(self._between(after, None)[:OPENING_ROWS])
-        if self.is_worse((opening + end) / 2, opening, RUN_SETBACK) and math.isfinite(opening):
-            return f"the loss ended at {number(end)}, above the {number(opening)} where it began"
+        opening = median_low(self._between(after, until)[:OPENING_ROWS])
+        if math.isfinite(opening) and self.is_worse((opening + loss) / 2, opening, RUN_SETBACK):
+            return f"above the {number(opening)} where it began"
         return ""
 
     def has_fallen(self, since: int) -> bool:

@@ -8,6 +8,7 @@ from statistics import median
 from autoguard.record.incidents import (
     CALM_STEPS,
     Incident,
+    bad_rows,
     batch_name,
     find_incidents,
     measure,
@@ -104,7 +105,7 @@ def _lasting_problem(
     warnings = [d for segment in run for d in segment.decisions if d.reason == "not_learning"]
     if warnings and not curve.has_fallen(warnings[-1].step):
         return "has not learnt", f"At step {warnings[-1].step:,}: {warnings[-1].message}"
-    evidence = curve.setback(max(segment.baseline_step for segment in run))
+    evidence = curve.setback(max(segment.last_rebaseline() for segment in run))
     if not evidence and incidents and incidents[-1].until is None:
         last = incidents[-1]
         if last.segment is run[-1] and last.is_over and last.outcome != "data changed":
@@ -235,16 +236,14 @@ def _data_advice(incidents: Sequence[Incident]) -> Iterator[str]:
     commonest = sorted(skips.items(), key=lambda item: -len(item[1]))[:ORIGINS_NAMED]
     for (origin, module, name), group in commonest:
         what = "".join(
-            f" {word} {text}"
-            for word, text in (("for", origin), ("in", f"input {name}" if name else module))
-            if text
+            f" {word} {text}" for word, text in (("for", origin), ("in", name or module)) if text
         )
         verb = "skipped" if group[0].applied else "would have skipped"
-        places = [_place(skip) for skip in group[:BATCHES_NAMED]]
-        if len(group) > BATCHES_NAMED:
-            places.append(f"and {len(group) - BATCHES_NAMED:,} more")
+        places = list(dict.fromkeys(map(_place, group)))  # a resume meets a batch again
+        if len(places) > BATCHES_NAMED:
+            places[BATCHES_NAMED:] = [f"and {len(places) - BATCHES_NAMED:,} more"]
         paths = [plain(skip.evidence.get("batch_path")) for skip in group]
-        saved = next((f" The first that was kept is in {path}" for path in paths if path), "")
+        saved = next((f" A batch is saved in {path}" for path in paths if path), "")
         yield (
             f"The guard {verb} {count(len(group), 'step')}{what}. "
             f"Look at {'; '.join(places)}.{saved}"
@@ -252,10 +251,10 @@ def _data_advice(incidents: Sequence[Incident]) -> Iterator[str]:
 
 
 def _place(skip: Decision) -> str:
-    rows = plain(skip.evidence.get("rows"))
+    rows = bad_rows(skip)
     rank = "" if skip.rank is None else f" on rank {skip.rank}"
-    place = batch_name(skip) if skip.batch is not None else f"the batch of step {skip.step}"
-    return place + rank + (f" (row{'s' if ',' in rows else ''} {rows})" if rows else "")
+    place = batch_name(skip) if skip.batch is not None else f"step {skip.step}"
+    return place + rank + (f" ({rows})" if rows else "")
 
 
 def _unwatched(

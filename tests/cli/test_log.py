@@ -16,6 +16,7 @@ from autoguard.record.writer import LogWriter
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests" / "fixtures" / "log-v1.jsonl"
+MANUAL = ROOT / "docs" / "reading-the-log.md"
 LINES = FIXTURE.read_text().splitlines(keepends=True)
 
 
@@ -58,8 +59,9 @@ def write_decision(folder, **fields):
     LogWriter(folder).write("decision", {**defaults, **fields})
 
 
-def test_the_timeline_is_the_one_in_the_docs(log):
-    assert log(FIXTURE) in (ROOT / "docs" / "reading-the-log.md").read_text()
+def test_the_manual_shows_what_the_command_prints_for_the_log_of_a_real_run(log):
+    text = log(Path(__file__).with_name("example-log.jsonl"))
+    assert f"$ autoguard log lightning_logs\n{text}```" in MANUAL.read_text(encoding="utf-8")
 
 
 def test_a_filter_hides_decisions_but_not_the_account_of_their_incident(log):
@@ -114,9 +116,15 @@ def test_control_characters_never_reach_the_terminal(log, tmp_path, style):
 
 
 def test_a_stop_shows_its_diagnosis(log, tmp_path):
-    diagnosis = {"cause": "bad_input", "tried": ["a skip", "a rollback"], "module": None}
+    diagnosis = {
+        "cause": "bad_input",
+        "docs": "page",
+        "tried": ["a skip", "a rollback"],
+        "module": None,
+    }
     write_decision(tmp_path, action="stop", evidence={"diagnosis": diagnosis})
     text = log(tmp_path)
+    assert "`autoguard explain bad_input`" in text
     assert "bad_input" in text and "a skip; a rollback" in text and "None" not in text
 
 
@@ -206,7 +214,7 @@ def test_check_gives_the_status_of_the_run(tmp_path, capsys, decision, outcome, 
 def test_a_skip_leads_to_its_batch(log, tmp_path):
     evidence = {"origin": "bad_input", "module": None, "input": "x", "rows": [3, 5]}
     write_decision(tmp_path, epoch=2, batch=0, evidence=evidence)
-    assert "m [epoch 2, batch 0; origin bad_input, input x, rows 3, 5]" in log(tmp_path)
+    assert "m [epoch 2, batch 0; origin bad_input, in x, rows 3, 5]" in log(tmp_path)
 
 
 def test_empty_details_are_left_out(log, tmp_path):

@@ -56,7 +56,8 @@ def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
             "settled",
             "32 steps (30 discarded, 2 held)",
         ),
-        ([at(100, "hold", steps=5)], "settled", "5 steps (held)"),
+        ([at(100, "hold", steps=5)], "settled", "6 steps (held)"),
+        ([at(100, "skip"), at(100, "hold", steps=1)], "settled", "2 steps (1 skipped, 1 held)"),
         (
             [ROLLBACK[0], at(100, "lower_lr"), at(181, "undo_rollback", discarded_steps=80)],
             "settled",

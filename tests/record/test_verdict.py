@@ -90,6 +90,12 @@ def test_a_healthy_run_gets_no_advice():
         ([SKIP], raised(2, 500), "troubled", ["worse"]),
         ([at(300, "skip", evidence={"typical_loss": 3})], raised(2, 200), "troubled", ["worse"]),
         ([SKIP, at(500, "skip")], raised(2, 450, 510), "rescued", ["settled", "settled"]),
+        (
+            [at(300, "warn", evidence={"typical_loss": 3}), at(500, "skip")],
+            raised(2, 250, 520),
+            "rescued",
+            ["worse", "settled"],
+        ),
         ([at(300, "rebaseline")], raised(2, 290), "clean", ["data changed"]),
         (
             [SKIP, at(400, "rebaseline", reason="expected_change")],
@@ -160,7 +166,7 @@ def test_the_batches_to_look_at():
     found = {"origin": "bad_input", "input": "x", "rows": [3, 5], "batch_path": "kept.pt"}
     skips = [at(10 * n, "skip", epoch=n, batch=7, evidence=found) for n in range(7)]
     text = notes(finished(*skips), "Data")
-    assert "7 steps for bad_input in input x" in text and "epoch 4, batch 7 (rows 3, 5)" in text
+    assert "7 steps for bad_input in x" in text and "epoch 4, batch 7 (rows 3, 5)" in text
     assert "2 more" in text and "kept.pt" in text
 
 
