@@ -7,8 +7,6 @@ from torch import Tensor
 
 # A context manager: the tensor's count of writes in place is afterwards what it was before.
 same_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
-# The values of dense tensors in one vector. `torch.cat` would need a view of each from Python.
-flatten: Any = torch._C._nn.flatten_dense_tensors
 # Where FSDP2 was before torch 2.6.
 OLD_FSDP2 = "torch.distributed._composable.fsdp"
 

@@ -171,7 +171,7 @@ def test_snapshots_leave_the_gpu_when_the_peak_grows():
 
 @pytest.mark.parametrize("fp16", [False, True])
 def test_a_comparison_that_finds_no_damage_leaves_no_trace(fp16):
-    plain, guarded = (Run(guard, fp16).train(60).train(30, shift=0.7) for guard in (False, True))
+    plain, guarded = (Run(guard, fp16).train(60).train(30, shift=2.0) for guard in (False, True))
     assert guarded.recomputed and not guarded.rollbacks
     assert_same(guarded.state, plain.state)
 

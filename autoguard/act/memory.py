@@ -89,20 +89,21 @@ class _Block(mmap.mmap):
     torch's own pinned memory would be rounded up to a power of two, and never given back.
     """
 
-    pinned: tuple[int, int] | None = None  # the process that pinned it, and the address
+    pinned: tuple[int, int, torch.device] | None = None  # by which process, where, for which GPU
 
     def pin(self, address: int, device: torch.device) -> None:
         """Only with pinned memory does a copy from a GPU run at the speed of the bus."""
         with torch.cuda.device(device):
             if int(torch.cuda.cudart().cudaHostRegister(address, len(self), 1)) == 0:  # any GPU
-                self.pinned = os.getpid(), address
+                self.pinned = os.getpid(), address, device
             else:
                 with suppress(RuntimeError):  # CUDA reports the failure again at the next launch
                     torch.zeros(1, device=device)
 
     def __del__(self) -> None:
         if self.pinned and not sys.is_finalizing() and self.pinned[0] == os.getpid():
-            torch.cuda.cudart().cudaHostUnregister(self.pinned[1])
+            with torch.cuda.device(self.pinned[2]):
+                torch.cuda.cudart().cudaHostUnregister(self.pinned[1])
 
 
 def on_host(likes: Sequence[Tensor]) -> list[Tensor]:

@@ -209,9 +209,6 @@ class Snapshots:
                 except MemoryError:
                     self._lose(key)
 
-    def mirror(self, key: int | None) -> None:
-        self.give_way()
-
     @property
     def _wants_gpu(self) -> bool:
         return self.gpu is not None and self.placement == "cuda"

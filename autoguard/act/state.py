@@ -55,17 +55,17 @@ class TrainingState:
         self._scanned: dict[int, tuple[int, list[Tensor]]] = {}
 
     def add(self, optimizer: Optimizer, model: nn.Module | None) -> int:
-        """Returns the optimizer's channel: its place among those of this guard."""
-        channel = len(self.optimizers)
+        """Returns the optimizer's index: its place among those of this guard."""
+        index = len(self.optimizers)
         self.optimizers.append(optimizer)
-        self.parts[f"optimizer {channel}"] = Part(
+        self.parts[f"optimizer {index}"] = Part(
             partial(_get_optimizer, optimizer), partial(_put_optimizer, optimizer)
         )
         if model is not None and all(model is not known for known in self.models):
             self.models.append(model)
             self.buffers.scan(model)
             self.buffers.save()
-        return channel
+        return index
 
     def register(self, name: str, extra: Stateful) -> None:
         if not all(callable(getattr(extra, m, None)) for m in ("state_dict", "load_state_dict")):
@@ -79,9 +79,9 @@ class TrainingState:
             extra.state_dict, extra.load_state_dict, in_place=False, late=True
         )
 
-    def has_grown(self, channel: int, params: list[Tensor]) -> bool:
+    def has_grown(self, index: int, params: list[Tensor]) -> bool:
         """Whether parameters were added or unfrozen since the last scan."""
-        count, frozen = self._scanned.get(channel, (-1, []))
+        count, frozen = self._scanned.get(index, (-1, []))
         return len(params) != count or any(p.requires_grad or p.grad is not None for p in frozen)
 
     def scan(self) -> None:
@@ -99,8 +99,8 @@ class TrainingState:
                 self.parts[f"weights {len(self.weights)}"] = part
                 self.weights += new.values()
                 known.update(new)
-        for channel, params in enumerate(map(parameters_of, self.optimizers)):
-            self._scanned[channel] = len(params), [p for p in params if id(p) not in known]
+        for index, params in enumerate(map(parameters_of, self.optimizers)):
+            self._scanned[index] = len(params), [p for p in params if id(p) not in known]
         for model in self.models:
             self.buffers.scan(model)
         self._fsdp_units = shards.flat_units(owned)
@@ -118,9 +118,9 @@ class TrainingState:
     def names(self) -> dict[int, str]:
         """A name for every parameter, by its id."""
         names = {
-            id(param): f"parameter {index} of optimizer {channel}"
-            for channel, optimizer in enumerate(self.optimizers)
-            for index, param in enumerate(parameters_of(optimizer))
+            id(param): f"parameter {place} of optimizer {index}"
+            for index, optimizer in enumerate(self.optimizers)
+            for place, param in enumerate(parameters_of(optimizer))
         }
         for model in self.models:
             names.update({id(param): plain_name(name) for name, param in model.named_parameters()})

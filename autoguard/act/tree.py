@@ -140,7 +140,7 @@ class _Builder:
         return self._built[id(node)]
 
     def _leaf(self, node: _Leaf, now: Any) -> Tensor:
-        choices = (now, node.marked) if self._in_place else ()
+        choices: Any = (now, node.marked) if self._in_place else ()
         free = [t for t in choices if id(t) not in self._claimed and node.fits(t)]
         tensor = free[0] if free else node.blank()
         self._claimed.add(id(tensor))

@@ -79,13 +79,13 @@ class Audit:
         return self._frozen_nan() or self._misshapen_state() or self.find("initial_state")
 
     def impossible_moments(self) -> list[tuple[int, int]]:
-        """The channel and index of each parameter whose Adam state no gradients could have made."""
+        """The optimizer and place of each parameter whose Adam state no gradients could make."""
         found = []
-        for channel, optimizer in enumerate(self._state.optimizers):
+        for index, optimizer in enumerate(self._state.optimizers):
             states = state_of(optimizer)
-            for index, param in enumerate(gradients.parameters_of(optimizer)):
+            for place, param in enumerate(gradients.parameters_of(optimizer)):
                 if _impossible(states.get(param), optimizer):
-                    found.append((channel, index))
+                    found.append((index, place))
         return found
 
     def vanishing_epsilon(self) -> float | None:

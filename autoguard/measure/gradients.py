@@ -12,9 +12,6 @@ from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
 CPU_CHUNK = 2**21
-# Elements. On a CPU, joining tensors up to this size costs less than a norm for each.
-CPU_SMALL = 2**12
-CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -30,11 +27,9 @@ def values_of(tensor: Tensor) -> Tensor:
 
 def by_kind(tensors: Sequence[Tensor]) -> Iterable[Sequence[int]]:
     """Indices, by device and dtype: a foreach operation on a mixed list launches once a tensor."""
-    if len({tensor.dtype for tensor in tensors}) == 1 == len({t.device for t in tensors}):
-        return [range(len(tensors))]
     kinds = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        kinds[tensor.device, tensor.dtype].append(index)
+        kinds[tensor.get_device(), tensor.dtype].append(index)
     return kinds.values()
 
 
@@ -50,22 +45,15 @@ def norm_of_each(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Scalars whose squares sum to the squared norm of what this rank holds. No host read."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-    small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    kinds: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_sparse or tensor.requires_grad:
             tensor = values_of(tensor)
-        if not tensor.is_cpu:
-            kinds[tensor.device, tensor.dtype].append(tensor)
-        elif (size := tensor.numel()) <= CPU_SMALL:
-            small[tensor.dtype].append(tensor)
-        elif size > CPU_CHUNK and tensor.is_contiguous():
-            kinds[CPU, tensor.dtype] += tensor.view(-1).split(CPU_CHUNK)
+        group = kinds[tensor.get_device(), tensor.dtype]
+        if tensor.numel() > CPU_CHUNK and tensor.is_cpu and tensor.is_contiguous():
+            group += tensor.view(-1).split(CPU_CHUNK)
         else:
-            kinds[CPU, tensor.dtype].append(tensor)
-    for dtype, group in small.items():
-        for start in range(0, len(group), count := CPU_CHUNK // CPU_SMALL):
-            kinds[CPU, dtype].append(upstream_state.flatten(group[start : start + count]))
+            group.append(tensor)
     return [norm for group in kinds.values() for norm in _norms_of_a_kind(group)]
 
 
@@ -85,8 +73,6 @@ def stack(scalars: Sequence[Tensor]) -> Tensor:
 
 def total(scalars: Sequence[Tensor]) -> Tensor:
     """The norm of norms."""
-    if len(scalars) == 1:
-        return scalars[0]
     return torch.linalg.vector_norm(stack(scalars)) if scalars else torch.zeros(())
 
 

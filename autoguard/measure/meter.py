@@ -56,9 +56,9 @@ class Meter:
     def observe(self, loss: Any) -> None:
         self.losses.append(_as_scalar(loss))
 
-    def forget(self, channel: int) -> None:
+    def forget(self, index: int) -> None:
         self.losses.clear()
-        self.early_norms.pop(channel, None)
+        self.early_norms.pop(index, None)
 
     def own_norm(self, params: Sequence[Tensor]) -> Tensor | None:
         return gradients.own_norm(params, self.ranks.size, self.flat_shards)
@@ -72,24 +72,24 @@ class Meter:
             return own
         return self.ranks.sum(own.to(self.ranks.device).double().square()).sqrt()
 
-    def note_early(self, channel: int, norm: Tensor, final: bool) -> None:
-        earlier, was_final = self.early_norms.get(channel, (None, False))
+    def note_early(self, index: int, norm: Tensor, final: bool) -> None:
+        earlier, was_final = self.early_norms.get(index, (None, False))
         if earlier is not None and not was_final:
             norm = torch.maximum(earlier, norm.to(earlier.device))
-        self.early_norms[channel] = norm, final
+        self.early_norms[index] = norm, final
 
-    def clip(self, channel: int, params: Sequence[Tensor], max_norm: float) -> Tensor:
+    def clip(self, index: int, params: Sequence[Tensor], max_norm: float) -> Tensor:
         """The user's clipping. Where torch's own function works it runs, for the same bits."""
         grads = [grad for param in params if (grad := param.grad) is not None]
         flat = any(map(upstream.is_flat_shard, params))
         if not flat and all(type(grad) is Tensor and not grad.is_sparse for grad in grads):
             norm = torch.nn.utils.clip_grad_norm_(params, max_norm)
             if grads:
-                self.note_early(channel, norm.float() / self.ranks.size**0.5, final=True)
+                self.note_early(index, norm.float() / self.ranks.size**0.5, final=True)
             return norm
         own = self.own_norm(params)
         if own is not None:
-            self.note_early(channel, own, final=True)
+            self.note_early(index, own, final=True)
         if (
             not flat
             and len({getattr(grad, "device_mesh", None) for grad in grads}) == 1
@@ -102,19 +102,19 @@ class Meter:
 
     def read(
         self,
-        channel: int,
+        index: int,
         params: Sequence[Tensor],
         rates: Sequence[Scalar],
         scale: Tensor | None,
         scaled: bool,
     ) -> Reading:
         """Collective. `scaled` says that the gradients still carry the loss scale."""
-        norm, final = self.early_norms.pop(channel, (None, False))
+        norm, final = self.early_norms.pop(index, (None, False))
         if not final and (now := self.own_norm(params)) is not None:
             now = now / scale.to(now.device).reshape(()) if scaled and scale is not None else now
             norm = now if norm is None else torch.maximum(norm, now)
         loss = _mean(self.losses) if self.losses else None
-        sizes = self.update_sizes.pop(channel, None)
+        sizes = self.update_sizes.pop(index, None)
         size, weight = (None, None) if sizes is None else sizes.unbind()
         known = [loss, norm, size, None if scale is None else scale.reshape(()), weight]
         flags = [self.state_screen, float(self.snapshot_lost)]

@@ -40,9 +40,11 @@ def local(tensor: Tensor) -> Tensor:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its values lie in its own memory, in a form that can be copied."""
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return False
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+    if (kind := type(tensor)) is not Tensor and kind is not nn.Parameter:
+        dispatches = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if dispatches or nn.parameter.is_lazy(tensor):
+            return False
+    if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return False
     return tensor.layout is torch.strided or tensor.is_sparse
 

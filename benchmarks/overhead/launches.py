@@ -65,7 +65,7 @@ def count(model: nn.Module, fp16: bool, steps: int) -> list[Counter[str]]:
     return counts[WARM_UP:]
 
 
-def on_resnet50(device: str, steps: int = 128) -> str:
+def on_resnet50(device: str, steps: int = 64) -> str:
     lines = []
     for fp16 in (False, True):
         totals = [counts.total() for counts in count(resnet50().to(device), fp16, steps)]

@@ -12,11 +12,6 @@ def test_same_version_takes_back_the_count_of_writes():
     assert (upstream.version(tensor), tensor.item()) == (0, 1)
 
 
-def test_flatten_joins_tensors_of_any_shape():
-    joined = upstream_state.flatten([torch.ones(2, 2).t(), torch.empty(0), torch.tensor(2.0)])
-    assert joined.tolist() == [1, 1, 1, 1, 2]
-
-
 def test_the_foreach_operations_work_in_place():
     tensors = [torch.ones(1), torch.ones(1)]
     upstream_state.foreach_multiply(tensors, torch.tensor(3.0))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
+from autoguard import GuardedOptimizer
 from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
@@ -163,3 +164,32 @@ def test_what_one_rank_lacks_raises_on_all_and_changes_nothing():
         pass
     whole.reserve(3)
     assert_same(job.state(), live)
+
+
+@pytest.mark.parametrize("damage", [torch.nan, 30.0])
+@on_ranks(2)
+def test_a_guard_under_ddp_shares_its_snapshots_and_rolls_back_exactly(damage):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.Linear(128, 8))
+    model = nn.parallel.DistributedDataParallel(net)
+    optimizer = GuardedOptimizer(torch.optim.AdamW(model.parameters()), model)
+    torch.manual_seed(dist.get_rank())
+    past = []
+    while not (rollbacks := [d for d in optimizer.decisions if d.action == "rollback"]):
+        assert len(past) < 150, optimizer.decisions
+        past.append(copy.deepcopy(net.state_dict()))
+        if dist.get_rank() == 0:
+            optimizer.state_dict()  # as many loops do, on one rank
+        elif len(past) == 40:
+            net[2].bias.data[0] = damage
+        x = torch.randn(64, 128)
+
+        def batch_loss(x=x):
+            return (model(x) - x[:, :8]).square().mean()
+
+        optimizer.zero_grad()
+        (loss := batch_loss()).backward()
+        optimizer.step(loss=loss, recompute=batch_loss)
+    assert_same(net.state_dict(), past[rollbacks[0].evidence["to_step"]])
+    whole = 3 * sum(param.nbytes for param in net.parameters())
+    assert sum(gather(optimizer._engine.actuator.store.nbytes)) < 1.2 * 5 * whole
