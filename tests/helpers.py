@@ -1,10 +1,13 @@
 """A tiny regression job that runs the same way in a plain loop and under a Trainer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from inspect import signature
 from typing import Any
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -12,6 +15,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 
 from autoguard import AutoGuard, GuardedOptimizer
+from autoguard.decide.plan import LIVE, Plan
+from autoguard.decide.policy import Policy
 from autoguard.record.reader import read_records
 
 OPTIMIZERS = {
@@ -19,10 +24,11 @@ OPTIMIZERS = {
     "Adam": partial(optim.Adam, lr=3e-3),
     "AdamW": partial(optim.AdamW, lr=3e-3),
     "RMSprop": partial(optim.RMSprop, lr=1e-3),
-    "Adafactor": partial(optim.Adafactor, lr=1e-2),
-    "Muon": partial(optim.Muon, lr=5e-3, ns_steps=2),
     "LBFGS": partial(optim.LBFGS, lr=0.02, max_iter=2, history_size=2),
 }
+for name, settings in (("Adafactor", {"lr": 1e-2}), ("Muon", {"lr": 5e-3, "ns_steps": 2})):
+    if hasattr(optim, name):  # older releases of torch lack them
+        OPTIMIZERS[name] = partial(getattr(optim, name), **settings)
 FUSED = partial(optim.AdamW, lr=3e-3, fused=True)
 ENTRIES = ["wrapper", "callback"]
 
@@ -132,6 +138,43 @@ def records(path: Any, kind: str) -> list[dict[str, Any]]:
     return [record for record in read_records(path) if record["kind"] == kind]
 
 
+def total_norm(tensors: Any) -> float:
+    return math.hypot(*(tensor.norm().item() for tensor in tensors))
+
+
+@contextmanager
+def comparing(steps: Any) -> Iterator[dict[int, Any]]:
+    """Has the policy ask for a comparison at these steps, and then go on as it would have.
+
+    Yields, by step: the step's loss, and that on the live and the first weights, or None.
+    """
+    heard, waiting, decide, hear = {}, [], Policy.decide, Policy.hear
+
+    def ask(policy, seen):
+        plan = decide(policy, seen)
+        if seen.step not in steps or not seen.can_compare or plan.compare:
+            return plan
+        waiting.append((seen, plan, min(policy.history.keys())))
+        return Plan(compare=(LIVE, waiting[-1][2]))
+
+    def listen(policy, losses):
+        if not waiting:
+            return hear(policy, losses)
+        seen, plan, key = waiting.pop()
+        heard[seen.step] = losses and (seen.loss, losses[LIVE], losses[key])
+        return plan
+
+    with mock.patch.multiple(Policy, decide=ask, hear=listen):
+        yield heard
+
+
+@contextmanager
+def vouching_for_the_start() -> Iterator[None]:
+    """Has the policy hold its first snapshot to be better than the live state."""
+    with mock.patch.object(Policy, "vouched", lambda policy, *_: min(policy.history.keys())):
+        yield
+
+
 def make_trainer(folder: Any, *callbacks: Any, package: Any = pl, **options: Any) -> pl.Trainer:
     quiet = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
@@ -194,7 +237,10 @@ class Job:
             options["precision"] = self.precision
         options |= {"accumulate_grad_batches": self.accumulate, "gradient_clip_val": self.clip}
         self.trainer = make_trainer(folder, *callbacks, **options)
-        self.trainer.fit(Module(self), ckpt_path=ckpt_path, weights_only=True)
+        safely = (
+            {"weights_only": True} if "weights_only" in signature(pl.Trainer.fit).parameters else {}
+        )
+        self.trainer.fit(Module(self), ckpt_path=ckpt_path, **safely)
 
     def before(self, index: int) -> None:
         if self.keep_history:

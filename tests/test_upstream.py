@@ -1,6 +1,7 @@
 """Each test fails if another library changes a private name that the guard relies on."""
 
 import inspect
+import signal
 import warnings
 
 import lightning.pytorch as pl
@@ -35,6 +36,44 @@ def test_foreach_norm_and_copy():
 def test_version():
     tensor = torch.ones(1)
     assert upstream.version(tensor) < upstream.version(tensor.add_(1))
+
+
+def test_total_version():
+    tensors = [torch.ones(1), torch.ones(1)]
+    before = upstream.total_version(tensors)
+    tensors[1].data.add_(1)
+    assert upstream.total_version(tensors) == before
+    tensors[1].add_(1)
+    assert upstream.total_version(tensors) > before
+
+
+def test_signal_handlers():
+    before = upstream.set_signal_handler(int(signal.SIGINT), print)
+    found = signal.getsignal(signal.SIGINT), upstream.signal_handler(int(signal.SIGINT))
+    upstream.set_signal_handler(int(signal.SIGINT), before)
+    assert found == (print, print)
+
+
+def test_after_state_dict():
+    module = nn.Identity()
+    upstream.after_state_dict(module, lambda _, saved, prefix, __: saved.update({prefix: 1}))
+    assert nn.Sequential(module).state_dict() == {"0.": 1}
+
+
+def test_keep_from_communicating(one_rank):
+    model = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))
+    assert model.will_sync_module_buffers() and model.require_backward_grad_sync
+    upstream.keep_from_communicating(model)
+    assert not model.will_sync_module_buffers() and not model.require_backward_grad_sync
+
+
+def test_end_of_training():
+    heard = []
+    callback = pl.callbacks.LambdaCallback(on_train_end=lambda *_: heard.append("end"))
+    trainer = pl.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
+    trainer.strategy.connect(pl.LightningModule())
+    getattr(*upstream.end_of_training(trainer))()
+    assert heard == ["end"]
 
 
 def test_own_buffers():
@@ -116,10 +155,11 @@ def test_unwrap():
     assert all(upstream.unwrap(given) is optimizer for given in (optimizer, *stand_ins))
 
 
-@pytest.mark.parametrize(
-    "callback", [pl.callbacks.EMAWeightAveraging(), pl.callbacks.StochasticWeightAveraging(0.1)]
-)
-def test_averaged_model(callback):
+@pytest.mark.parametrize("name", ["EMAWeightAveraging", "StochasticWeightAveraging"])
+def test_averaged_model(name):
+    if not hasattr(pl.callbacks, name):
+        pytest.skip("needs a newer Lightning")
+    callback = getattr(pl.callbacks, name)(**{"swa_lrs": 0.1} if "Stochastic" in name else {})
     module = pl.LightningModule()
     callback.setup(pl.Trainer(accelerator="cpu", logger=False), module, "fit")
     assert isinstance(upstream.averaged_model(callback), nn.Module)

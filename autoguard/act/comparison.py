@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from autoguard import upstream
+from autoguard import upstream, upstream_state
 from autoguard.act.state import TrainingState
 from autoguard.measure import shards
 from autoguard.measure.ranks import Ranks
@@ -287,7 +287,7 @@ class _Changes(TorchFunctionMode):
             if hasattr(backend := getattr(torch, device.type, None), "get_rng_state"):
                 self._undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
-    def keep_what_it_names(self, function: Any) -> None:
+    def keep_what_it_names(self, function: Any, depth: int = DEPTH) -> None:
         """A closure's metrics and generators. Its other variables are the caller's business."""
         named = [*getattr(function, "args", ()), getattr(function, "__self__", None)]
         with suppress(TypeError, ValueError):
@@ -296,6 +296,8 @@ class _Changes(TorchFunctionMode):
         for value in named:
             if isinstance(value, nn.Module) or _stream_of(value):
                 self.keep(value)
+            elif depth and inspect.isfunction(value) and _is_users_module(value.__module__):
+                self.keep_what_it_names(value, depth - 1)
 
     def keep(self, value: Any, depth: int = DEPTH, always_open: bool = False) -> None:
         if isinstance(value, int | float | str | None) or id(value) in self._seen:
@@ -426,15 +428,19 @@ def _is_users(kind: type) -> bool:
     """A library's objects stay closed: they may belong to a thread, a file or a trainer."""
     if kind in (SimpleNamespace, UserDict):
         return True
-    package = kind.__module__.partition(".")[0]
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    library = package in sys.stdlib_module_names or package == "autoguard" or "-packages" in file
-    return not library and not issubclass(kind, type | torch.utils.data.Dataset)
+    closed = issubclass(kind, type | torch.utils.data.Dataset)
+    return _is_users_module(kind.__module__) and not closed
+
+
+def _is_users_module(name: str | None) -> bool:
+    package = (name or "").partition(".")[0]
+    file = getattr(sys.modules.get(name or ""), "__file__", None) or ""
+    return not (package in sys.stdlib_module_names or package == "autoguard" or "-packages" in file)
 
 
 def _fsdp_class() -> Any:
     """FSDP2's, wherever this release of torch keeps it."""
-    homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    homes = ("torch.distributed.fsdp", upstream_state.OLD_FSDP2)
     return tuple(shards.loaded_class(home, "FSDPModule") for home in homes)
 
 

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -284,6 +284,9 @@ class Engine:
                 else:
                     self._inspect(now, scaling)
                     self._carry_out_step(self._decide(now), now, update, scaling)
+            except BaseException:
+                self._forget_unfinished_snapshots()
+                raise
             finally:
                 self.monitor.end_step(index)
                 if self._first_step is not None and self.step - self._first_step == ids.STEPS:
@@ -296,7 +299,11 @@ class Engine:
             self.actuator.lend(None)
             self._attempt(Task.SNAPSHOTS, self.actuator.store.finish)
         if starting:
-            self._start()
+            try:
+                self._start()
+            except BaseException:
+                self._first_step = self.actuator = None  # the next step starts again
+                raise
         elif grown or self._expects_change:
             self._take_in_changes(new_buffers=self._expects_change)
         can_compare = lost = False
@@ -355,8 +362,6 @@ class Engine:
             if bug := self.monitor.inspector.known_bug(self._ranks):
                 self.policy = before  # no cut or rollback is spent on it
                 self._halt(bug, "the run was going wrong")
-        if plan.decisions:
-            plan.decisions = self.monitor.annotate(plan.decisions, now)
         return plan
 
     def _carry_out_step(
@@ -368,12 +373,18 @@ class Engine:
         elif seen.optimizer in actuator.stale:
             actuator.stale.remove(seen.optimizer)
             plan.update = False
-        try:
-            applied = plan.update and self._update(plan, now, update, scaling)
-        finally:
+        with ExitStack() as rest:  # each of these is done, last first, whatever went before
+            rest.callback(lambda: self._record(plan, seen, applied))
             if actuator is not None:
-                self._after_update(actuator, plan, now, applied)
-            self._record(plan, seen, applied)
+                rest.callback(lambda: self._look_after_memory(actuator, seen.optimizer, applied))
+                rest.callback(self._move_snapshots, plan, seen.optimizer)
+                rest.callback(lambda: self._after_update(actuator, plan, now, applied))
+            if plan.decisions:
+                plan.decisions = self.monitor.annotate(plan.decisions, now)
+            if plan.update and plan.stash is not None:
+                self._move_snapshots(Plan(stash=plan.stash), None)
+                plan.stash = None
+            applied = plan.update and self._update(plan, now, update, scaling)
 
     def _update(
         self, plan: Plan, now: Measured, update: Callable[[], Any], scaling: Scaling
@@ -405,15 +416,13 @@ class Engine:
             self._attempt(Task.BUFFERS, actuator.put_back_buffers, seen.overflow)
         if plan.blames_batch:
             self._keep_batch(plan)
-        self._move_snapshots(plan, seen.optimizer)
-        if applied and self._awaited is not None:
-            self._after_first_updates(actuator, seen.optimizer)
-        elif self.step % GIVE_WAY_EVERY == 0:
-            self._attempt(Task.SNAPSHOTS, actuator.store.give_way)
 
-    def _after_first_updates(self, actuator: Actuator, index: int) -> None:
-        """Only then has each optimizer made its state. One that steps rarely is not waited for."""
-        assert self._awaited is not None
+    def _look_after_memory(self, actuator: Actuator, index: int, applied: bool) -> None:
+        """It is claimed once each optimizer has made its state, but not waited for for ever."""
+        if not applied or self._awaited is None:
+            if self.step % GIVE_WAY_EVERY == 0:
+                self._attempt(Task.SNAPSHOTS, actuator.store.give_way)
+            return
         if self._awaited - {index} and self.step - (self._first_step or 0) < FIRST_UPDATES:
             self._awaited.discard(index)
             return
@@ -429,6 +438,19 @@ class Engine:
             self.actuator.move_snapshots(plan, self.policy.history.keys(), stepping)
             if is_rollback(plan):
                 self.scale.restore()
+
+    def _forget_unfinished_snapshots(self) -> None:
+        if self.actuator is None:
+            return
+        history, store = self.policy.history, self.actuator.store
+        keys, slots = history.keys(), history.slots
+        missing = {key for key in keys if not store.holds(key)}
+        if not self.alone:
+            store.lost.update(missing)  # the others hear of it at the next step
+        elif missing:
+            history.lose(missing)
+            history.slots = slots  # memory was not the trouble
+            store.lost.difference_update(missing)
 
     def _keep_batch(self, plan: Plan) -> None:
         inspector = self.monitor.inspector
@@ -447,7 +469,7 @@ class Engine:
             tally.count_lost_step(plan.decisions, seen.overflow)
         row = (self.step, seen.loss, seen.grad_norm, policy.risk, policy.rate, policy.clip_norm)
         self._publish(plan)
-        self._attempt(Task.RECORDS, self.recorder.measure, row)
+        self._attempt(Task.METRICS, self.recorder.measure, row)
         self.step += 1
         if plan.stop is not None:
             self._stop(plan, None)
@@ -490,7 +512,7 @@ class Engine:
             return None
         key = self._ask(self.policy.vouched, for_validation)
         # Weights that the user has just loaded are the ones that they mean.
-        return None if key is None or any(self._ranks.gather(self.monitor.edits.written)) else key
+        return None if key is None or any(self._ranks.gather(self.monitor.weights_written)) else key
 
     @contextmanager
     def trusted_state(self, for_validation: bool = False) -> Iterator[None]:
@@ -551,7 +573,7 @@ class Engine:
             if self.actuator is not None:
                 self.actuator.lend(None)
             plan = self._ask(question, self.step, *arguments)
-            if plan and plan.restore and any(self._ranks.gather(self.monitor.edits.written)):
+            if plan and plan.restore and any(self._ranks.gather(self.monitor.weights_written)):
                 plan.restore = None  # it would undo what the user has just done
                 plan.decisions = [d for d in plan.decisions if "rollback" not in d.action]
             self._carry_out(plan)
@@ -614,7 +636,7 @@ class Engine:
         while self._early:
             self._log(self._early.pop(0))
         # If weights were loaded after the buffers were copied, that copy is out of date.
-        self._take_in_changes(new_buffers=self.monitor.edits.written)
+        self._take_in_changes(new_buffers=self.monitor.weights_written)
         for notice in attempt(Task.AUDIT, list, startup.check_settings(state, audit)) or ():
             self.notice(*notice)
         if fault := agree(attempt(Task.AUDIT, audit.find_at_start), ranks):
@@ -698,9 +720,11 @@ class Engine:
         history, store = self.policy.history, self.actuator and self.actuator.store
         views = self._ranks.gather((store.lost if store else set(), self._optional.failures))
         for message in self._optional.agree([failures for _, failures in views]):
+            if Task.RECORDS in self._optional.given_up:
+                self.warn_once("internal error", message)
             self.notice("internal_error", message)
         lost = set().union(*(own for own, _ in views))
-        if Task.SNAPSHOTS in self._optional.given_up:
+        if self._optional.is_hopeless(Task.SNAPSHOTS):
             history.lose(history.keys())
         elif lost:
             self.notice("snapshot_memory", history.lose(lost))

@@ -37,13 +37,11 @@ class Edits:
         self._version = upstream.total_version(self._weights)
 
     def look(self) -> tuple[bool, ...]:
-        return self.written, self.pruned
+        return self.written(), self.pruned()
 
-    @property
     def written(self) -> bool:
         return upstream.total_version(self._weights) != self._version
 
-    @property
     def pruned(self) -> bool:
         """`torch.nn.utils.prune` leaves the weights alone, and registers a new mask each time."""
         if (count := sum(map(len, self._tables))) != self._buffer_count:

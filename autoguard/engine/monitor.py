@@ -113,6 +113,11 @@ class Monitor:
         self.meter.ranks = ranks
         self.meter.flat_shards = shards.flat_shard_counts(self._state.models)
 
+    @property
+    def weights_written(self) -> bool:
+        """Since the last step, on this rank."""
+        return bool(self._attempt(Task.EDITS, self.edits.written))
+
     def note_batch(self, batch: Any) -> None:
         self._attempt(Task.DIAGNOSIS, self._let_go_of_batches)
         self.inspector.batches.append(batch)
@@ -149,12 +154,13 @@ class Monitor:
         screen = self._attempt(Task.CHECKS, self.inspector.screen, meter.state_screen)
         meter.state_screen = meter.state_screen if screen is None else screen
 
-        def read(measured: list[Tensor]) -> Reading:
+        def read(with_norm: bool) -> Reading:
             meter.snapshot_lost = snapshot_lost or bool(self._optional.failures)
-            scaled = scaling.grad_scale is not None
-            return meter.read(index, measured, values, scaling.scale, scaled)
+            if not with_norm:  # as if it had been measured before, and found to be missing
+                meter.early_norms[index] = None, True  # type: ignore[assignment]
+            return meter.read(index, params, values, scaling.scale, scaling.grad_scale is not None)
 
-        reading = self._attempt(Task.GRADIENTS, read, params) or read([])
+        reading = self._attempt(Task.GRADIENTS, read, True) or read(False)
         *reading.rates, edited, pruned, comparable = reading.rates
         seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, index)
         seen.can_compare, seen.edited = bool(comparable), bool(edited)
@@ -246,6 +252,7 @@ class Monitor:
         self.window.clear()
         self.inspector.end_step()
         self._attempt(Task.EDITS, self.edits.mark)
+        self._optional.end_step()
 
     def _measure_early(self, index: int, final: bool) -> None:
         optimizer = self._state.optimizers[index]

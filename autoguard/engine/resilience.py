@@ -4,6 +4,7 @@ import logging
 import signal
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
     if hasattr(signal, name)
 ]
+MOST_FAILURES = 3  # of one task; a single one may be a passing shortage of memory
 
 
 class DeferredSignals:
@@ -61,25 +63,28 @@ class DeferredSignals:
 
 
 class Task(Enum):
-    """The guard's own work. Each value completes the sentence "the guard goes on without"."""
+    """The guard's own work. Each value completes the words "an error in"."""
 
-    GRADIENTS = "the gradient norm"
-    UPDATES = "the update size"
+    GRADIENTS = "measuring the gradients"
+    UPDATES = "measuring the update"
     GROWTH = "naming the layers whose gradients grow"
     AUDIT = "checking the stored state"
-    CHECKS = "its checks for quiet faults"
+    CHECKS = "the checks for quiet faults"
     EDITS = "noticing edits of the weights"
     DIAGNOSIS = "searching for where a bad value is born"
-    BUFFERS = "copies of the buffers"
-    SNAPSHOTS = "snapshots"
-    POLICY = "any remedy but skipping non-finite steps"
-    RECORDS = "its log"
+    BUFFERS = "copying the buffers"
+    SNAPSHOTS = "keeping snapshots"
+    POLICY = "choosing a remedy"
+    METRICS = "logging metrics"
+    RECORDS = "logging decisions"
 
     __hash__ = object.__hash__  # Enum's own runs in Python, a dozen times in each step
 
 
 class OptionalWork:
-    """Runs the guard's own measuring and bookkeeping. A task that fails is given up.
+    """Runs the guard's own measuring and bookkeeping, which a run can do without.
+
+    A task that fails is left out for the rest of the step, and for good if it keeps failing.
 
     Attributes:
         failures: Each newly failed task and its error, until the ranks have told each other.
@@ -88,6 +93,7 @@ class OptionalWork:
     def __init__(self) -> None:
         self.given_up: set[Task] = set()
         self.failures: dict[Task, str] = {}
+        self._counts: Counter[Task] = Counter()
 
     def attempt(self, task: Task, work: Callable[..., T], *arguments: Any) -> T | None:
         if task in self.given_up:
@@ -103,13 +109,24 @@ class OptionalWork:
             return None
 
     def agree(self, failures_by_rank: list[dict[Task, str]]) -> list[str]:
-        """Gives up whatever failed on any rank. Returns a message for each task."""
+        """Leaves out whatever failed on any rank. Returns a message for each first failure."""
         failed = {task: error for own in failures_by_rank for task, error in own.items()}
         self.given_up.update(failed)
+        self._counts.update(failed.keys())
         self.failures = {}
         return [
-            f"the guard goes on without {t.value}, after {error}" for t, error in failed.items()
+            f"the guard had an error of its own in {task.value} ({error}); training goes on, and "
+            "the guard does without that if it keeps failing"
+            for task, error in failed.items()
+            if self._counts[task] == 1
         ]
+
+    def is_hopeless(self, task: Task) -> bool:
+        return self._counts[task] >= MOST_FAILURES
+
+    def end_step(self) -> None:
+        if self.given_up:
+            self.given_up = {t for t in self.given_up if t in self.failures or self.is_hopeless(t)}
 
 
 def is_fatal(error: BaseException) -> bool:

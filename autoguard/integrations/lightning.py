@@ -163,7 +163,7 @@ class AutoGuard(GuardCallback, Callback):
             trainer.progress_bar_metrics.pop(CUT_ON_BAR, None)
         actions = self._new_actions()
         axis, every = upstream.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if actions or (every and (axis + 1) % every == 0):
+        if (actions or (every and (axis + 1) % every == 0)) and self._engine.metrics():
             marks = {f"autoguard/{action}": 1.0 for action in actions}
             for sink in trainer.loggers:
                 sink.log_metrics({**self._engine.metrics(), **marks}, step=axis)

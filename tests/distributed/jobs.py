@@ -1,12 +1,15 @@
 """One small job, laid out over the ranks in each supported way."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp
+from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -17,6 +20,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autoguard import GuardedOptimizer
 from tests.distributed.launch import gather
+
+# These are public from torch 2.6 on.
+fully_shard = getattr(fsdp, "fully_shard", None)
+DTensor = getattr(dtensor, "DTensor", ())
 
 LAYOUTS = ["ddp", "zero", "fsdp2", "fsdp1", "fsdp1 original", "tp", "hsdp"]
 REPLICATED = ("ddp", "zero")
@@ -72,7 +79,7 @@ def spread(model, layout, group=None):
 
 
 def _replicated(x, mesh):
-    return DTensor.from_local(x, mesh, [Replicate()])
+    return DTensor.from_local(x, mesh, [dtensor.Replicate()])
 
 
 def data_part(layout, rank):
@@ -162,7 +169,7 @@ def reference(layout):
     ids, x, y = map(torch.cat, zip(*(batch(0, part) for part in parts), strict=True))
     loss = nn.functional.mse_loss(model(ids, x), y)
     loss.backward()
-    return loss.item(), torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+    return loss.item(), math.hypot(*(p.grad.norm().item() for p in model.parameters()))
 
 
 def nan_input(ids, x, y):

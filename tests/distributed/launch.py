@@ -43,6 +43,11 @@ def on_ranks(size):
     def decorate(body):
         @functools.wraps(body)
         def test(**arguments):
+            layout = arguments.get("layout", "")
+            if torch.__version__ < "2.6" and any(
+                name in layout for name in ("fsdp2", "hsdp", "tp")
+            ):
+                pytest.skip("FSDP2 and DTensor need torch 2.6")
             _launch(body, size(**arguments) if callable(size) else size, arguments)
 
         return test

@@ -7,13 +7,13 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed import fsdp
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from autoguard import AutoGuard, GuardConfig, TrainingDiverged, read_log, read_metrics
 from tests.distributed import jobs
-from tests.distributed.jobs import agreed, assert_same, local, ranks_for
+from tests.distributed.jobs import agreed, assert_same, fully_shard, local, ranks_for
 from tests.distributed.launch import COLLECTIVE_TIMEOUT, LOOPBACK, free_port, on_ranks
 
 LAYOUTS = ["ddp", "zero", "fsdp2", "tp", "fsdp1", "hsdp"]

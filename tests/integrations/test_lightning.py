@@ -36,6 +36,7 @@ from tests.helpers import (
     same,
     spoil,
     state,
+    total_norm,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -98,7 +99,7 @@ class Gan(pl.LightningModule):
                 scores = torch.cat([sign * self.critic(self.maker(x)), -self.critic(real)])
                 self.manual_backward(nn.functional.softplus(scores).mean())
                 grads = [param.grad for param in optimizer.param_groups[0]["params"]]
-                self.norms.append(nn.utils.get_total_norm(grads).item())
+                self.norms.append(total_norm(grads))
                 self.clip_gradients(optimizer, 1e-3, "norm")
                 optimizer.step()
 

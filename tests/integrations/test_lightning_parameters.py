@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 from autoguard import AutoGuard, read_metrics
-from tests.helpers import actions, finite, first, make_trainer, same, spoil, state
+from tests.helpers import actions, finite, first, make_trainer, same, spoil, state, total_norm
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -42,7 +42,7 @@ class Tokens(pl.LightningModule):
 
     def on_after_backward(self):
         grads = [p.grad.to_dense().float() for p in self.parameters() if p.grad is not None]
-        self.norms.append(nn.utils.get_total_norm(grads).item())
+        self.norms.append(total_norm(grads))
 
 
 class Tied(Tokens):

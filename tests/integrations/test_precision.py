@@ -85,3 +85,11 @@ def test_a_stop_leaves_a_usable_scale(entry, tmp_path):
     with pytest.raises(TrainingDiverged):
         job.run(entry, tmp_path, config=GuardConfig(max_skip_share=0.05))
     assert job.scaler.get_scale() == 1024 and finite(job.end)
+
+
+def test_every_change_of_the_scale_is_a_decision(entry, tmp_path):
+    job = Job(30, nan_inputs=range(15, 23), precision="fp16", keep_history=False)
+    job.run(entry, tmp_path)
+    changes = [d.evidence for d in job.guard.decisions if d.action == "rescale"]
+    raised = math.prod(change["scale_after"] / change["scale_before"] for change in changes)
+    assert changes and job.scaler.get_scale() == 1024 / 2**8 * raised

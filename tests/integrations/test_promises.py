@@ -127,8 +127,9 @@ def test_a_fault_that_always_returns_is_no_endless_loop(entry, tmp_path):
 
 def test_a_loss_that_grows_for_good_is_learnt(entry, tmp_path):
     job = Job(130, factors=dict.fromkeys(range(40, 130), 10.0)).run(entry, tmp_path)
-    assert not {"lower_lr", "rollback"} & {decision.action for decision in job.guard.decisions}
-    assert job.end["moments"][0][0]["step"] >= 120
+    done = {decision.action for decision in job.guard.decisions}
+    assert "lower_lr" not in done and (entry == "wrapper" or done == {"rebaseline"})
+    assert not any(same(job.history[step], job.history[step + 1]) for step in range(120, 130))
 
 
 def test_one_huge_gradient_is_clipped(entry, tmp_path):
@@ -172,3 +173,10 @@ def test_the_summary_agrees_with_the_weights_and_the_incidents(entry, tmp_path, 
     assert summary["applied"] + summary["skipped"] + summary["held"] == summary["steps"] == 80
     assert job.end["moments"][0][0]["step"] == summary["applied"] - summary["discarded"]
     assert summary["message"].startswith("80 steps, ")
+
+
+def test_a_nan_loss_with_finite_gradients_is_only_a_warning(entry, tmp_path):
+    make = partial(Job, 12, shape_loss=lambda loss, index: loss + (math.nan if index == 8 else 0))
+    job = make().run(entry, tmp_path)
+    assert actions(job.guard) == [(8, "warn")]
+    assert same(job.end, make().run(entry, tmp_path, guarded=False).end)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, read_log, read_metrics
+from tests.helpers import comparing, vouching_for_the_start
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -145,6 +146,60 @@ def test_a_nan_loss_is_a_real_skip(tmp_path, name, optim):
     assert_same(kept[0], kept[1])
     assert not torch.equal(kept[1]["classifier.weight"], kept[2]["classifier.weight"])
     assert history(trainer, "autoguard/skipped_steps")[-1] == 1
+
+
+@pytest.mark.parametrize("name", ["accumulation", "accumulation by tokens", "scaler"])
+def test_a_comparison_gives_the_steps_own_loss_and_leaves_no_trace(tmp_path, name):
+    def run(*guard):
+        trainer = build(tmp_path, *guard, max_steps=4, **SETTINGS[name])
+        trainer.train()
+        return trainer.model.state_dict(), history(trainer, "loss"), torch.get_rng_state()
+
+    with comparing({1, 3}) as heard:
+        assert_same(run(AutoGuardCallback()), run())
+    loss, live, old = heard[3]
+    assert live == pytest.approx(loss, rel=0.02) and old != live  # the dropout is another
+
+
+def test_saves_and_evaluations_get_the_vouched_state(tmp_path):
+    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    plain = build(tmp_path / "plain", **settings)
+    plain.train()
+    trainer = build(tmp_path, AutoGuardCallback(), **settings)
+    trainer.eval_dataset, start = trainer.train_dataset[:8], copy_of(trainer.model)
+    losses, rng = [], torch.get_rng_state()
+
+    def evaluate(_):
+        with torch.random.fork_rng():
+            losses.append(trainer.evaluate()["eval_loss"])
+
+    evaluate(None)
+    torch.set_rng_state(rng)
+    trainer.add_callback(At(3, evaluate))
+    with vouching_for_the_start():
+        trainer.train()
+    assert_same(load_file(tmp_path / "checkpoint-2" / "model.safetensors"), start)
+    assert losses[0] == losses[1]
+    assert_same(trainer.model.state_dict(), plain.model.state_dict())
+
+
+def test_a_numerical_error_in_the_forward_pass_is_a_skip(tmp_path):
+    def validate(module, args, logits):
+        torch.distributions.Normal(
+            logits, float(trainer.state.global_step != 5), validate_args=True
+        )
+
+    trainer = build(tmp_path, guard := AutoGuardCallback(), gradient_accumulation_steps=2)
+    trainer.model.classifier.register_forward_hook(validate)
+    trainer.train()
+    assert actions(guard) == [(5, "skip")] and "ValueError" in guard.decisions[0].message
+
+
+def test_the_progress_bar_shows_a_cut(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("autoguard.decide.policy.Policy.scales", [0.25, 0.25])
+    trainer = build(tmp_path, AutoGuardCallback(), transformers.ProgressCallback(), max_steps=2)
+    trainer.train()
+    assert "autoguard/lr_cut=0.25" in capsys.readouterr().err
 
 
 def test_a_spike_shows_through_the_default_clipping(tmp_path):

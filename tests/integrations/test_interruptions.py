@@ -1,0 +1,388 @@
+"""Whatever leaves the guard is its best state, and whatever breaks into a step leaves it whole."""
+
+import copy
+import math
+import random
+import signal
+import sys
+import time
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from torch import optim
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import autoguard
+from autoguard import AutoGuard, GuardedOptimizer, TrainingDiverged, read_metrics, upstream
+from autoguard.act.buffers import Buffers
+from autoguard.act.snapshots import Snapshots
+from autoguard.decide.policy import Policy
+from autoguard.diagnose.audit import Audit
+from autoguard.diagnose.inspector import Inspector
+from autoguard.measure import gradients
+from autoguard.measure.updates import UpdateSample
+from autoguard.record.recorder import Recorder
+from tests.helpers import (
+    ENTRIES,
+    Job,
+    Module,
+    actions,
+    clone,
+    finite,
+    first,
+    loss_on,
+    make_model,
+    make_trainer,
+    records,
+    same,
+    spoil,
+    state,
+    train,
+    vouching_for_the_start,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+PACKAGE = str(Path(autoguard.__file__).parent)
+
+
+def build(**settings):
+    model = make_model()
+    model[2].p = 0.0
+    return model, GuardedOptimizer(optim.AdamW(model.parameters(), lr=0.01), model, **settings)
+
+
+def save(*parts):
+    return copy.deepcopy([part.state_dict() for part in parts])
+
+
+def resume(saved):
+    parts = build()
+    for part, own in zip(parts, saved, strict=True):
+        part.load_state_dict(own)
+    return parts
+
+
+def weights(model):
+    return clone(list(model.parameters()))
+
+
+@contextmanager
+def handling(number, handler):
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+def test_a_plain_loop_saves_and_validates_the_vouched_state_and_trains_on_unchanged():
+    (model, optimizer), (twin, twins) = build(), build()
+    start = make_model().eval()
+    with vouching_for_the_start():
+        train(model, optimizer, range(5))
+        saved = model.state_dict(), optimizer.state_dict()
+        with torch.no_grad():
+            assert loss_on(model.eval(), 0) == loss_on(start, 0)
+        with optimizer.trusted_state():
+            assert same(weights(model), weights(start))
+        train(model.train(), optimizer, range(5, 8))
+    train(model, optimizer, range(8, 9))
+    train(twin, twins, range(9))
+    assert same(saved[0]["0.weight"], start[0].weight) and not saved[1]["state"]
+    assert same(state(model, optimizer), state(twin, twins))
+    assert not upstream.pre_hooks(model)
+
+
+def test_weights_that_the_user_has_loaded_are_not_replaced():
+    model, optimizer = build()
+    with vouching_for_the_start():
+        train(model, optimizer, range(5))
+        with torch.no_grad():
+            model[0].weight.fill_(7.0)
+        assert model.state_dict()["0.weight"].eq(7).all()
+
+
+class Validated(Module):
+    def val_dataloader(self):
+        return range(1)
+
+    def validation_step(self, _):
+        self.job().validated.append(weights(self.model))
+
+
+def test_lightning_saves_and_validates_the_vouched_state_and_trains_on_unchanged(tmp_path):
+    def run(*guard):
+        job = Job(6, keep_history=False)
+        job.validated = []
+        saver = callbacks.ModelCheckpoint(tmp_path / str(len(guard)), save_top_k=-1)
+        options = {"val_check_interval": 3, "enable_checkpointing": True}
+        make_trainer(tmp_path, *guard, saver, num_sanity_val_steps=0, **options).fit(Validated(job))
+        return job
+
+    with vouching_for_the_start():
+        job = run(AutoGuard())
+    start, files = weights(make_model()), list(tmp_path.glob("1/*.ckpt"))
+    assert same(job.validated, [start, start]) and len(files) == 2
+    for file in files:
+        assert same(torch.load(file, weights_only=True)["state_dict"]["model.0.weight"], start[0])
+    plain = run()
+    assert same(state(job.model, job.inner), state(plain.model, plain.inner))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_save_or_an_end_anywhere_in_an_incident_has_sound_weights(recompute):
+    def step(model, optimizer, index):
+        optimizer.zero_grad()
+        (loss := loss_on(model, index)).backward()
+        optimizer.step(loss=loss, recompute=partial(loss_on, model, index) if recompute else None)
+
+    for length in range(2, 7):
+        model, optimizer = build()
+        for index in range(40 + length):
+            if index == 40:
+                model[3].weight.data.fill_(5.0)
+            step(model, optimizer, index)
+        resumed = resume(save(model, optimizer))
+        optimizer.close()
+        assert loss_on(model, 0) < 2 and loss_on(resumed[0], 0) < 2
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_run_that_ends_while_old_weights_are_tested_keeps_its_own(entry, tmp_path):
+    make = partial(Job, factors=dict.fromkeys(range(40, 400), 10.0))
+    settings = {"config": {"recompute": False}}
+    held = first(make(130, keep_history=False).run(entry, tmp_path, **settings).guard, "hold").step
+    job = make(held + 2).run(entry, tmp_path, **settings)
+    assert same(job.end, job.history[held])
+
+
+@contextmanager
+def signal_at_call(count, number):
+    """Sends the signal as the guard makes its `count`th function call."""
+
+    def note(frame, event, _):
+        nonlocal count
+        if event == "call" and frame.f_code.co_filename.startswith(PACKAGE):
+            count -= 1
+            if not count:
+                signal.raise_signal(number)
+
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_interrupts_saves_and_resumes_at_random_points(seed):
+    """An interrupted step is whole or not begun, so the run is that of an unbroken twin."""
+    chance, saves = random.Random(seed), []
+    damage = {40: math.nan, 60: 50.0, 85: 1e4}
+    (model, optimizer), (twin, twins) = build(), build()
+
+    def step(model, optimizer, index, signalled=None):
+        optimizer.zero_grad()
+        (loss := loss_on(model, index) * (math.nan if index == 20 else 1)).backward()
+        with signalled or nullcontext():
+            optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
+
+    def attempts():
+        return optimizer._engine.step
+
+    with (
+        handling(signal.SIGINT, signal.default_int_handler),
+        handling(signal.SIGTERM, lambda *_: saves.append(save(model, optimizer))),
+    ):
+        for index in range(100):
+            for each in (model, twin) if index in damage else ():
+                each[3].weight.data[0, 0] = damage[index]
+            # A save would notice the damage sooner than the twin does.
+            quiet = not any(0 <= index - at < 5 for at in damage)
+            number = chance.choice([signal.SIGINT, signal.SIGTERM if quiet else signal.SIGINT])
+            when = int(2 ** chance.uniform(0, 9))
+            with suppress(KeyboardInterrupt):
+                step(model, optimizer, index, signal_at_call(when, number))
+            if attempts() == index:  # it had not begun, and is made again
+                loss = loss_on(copy.deepcopy(model), index) * (math.nan if index == 20 else 1)
+                optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
+            step(twin, twins, index)
+            assert same(weights(model), weights(twin)), index
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert actions(optimizer) == actions(twins) and first(optimizer, "rollback")
+    assert len(saves) > 10
+    for saved in chance.sample(saves, 4):
+        resumed = resume(saved)
+        train(*resumed, range(100, 110))
+        assert loss_on(resumed[0], 0) < 2
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize("place", ["update", "take", "restore"])
+def test_an_exception_in_every_update_snapshot_or_rollback(place, error, monkeypatch):
+    def once_each(original):
+        def call(*args, **kwargs):
+            armed.append(None)
+            if len(armed) % 2 and (place != "take" or len(armed) == 1):
+                raise error
+            return original(*args, **kwargs)
+
+        return call
+
+    (model, optimizer), armed = build(), []
+    train(model, optimizer, range(1))
+    owner, name = (optimizer._inner, "step") if place == "update" else (Snapshots, place)
+    monkeypatch.setattr(owner, name, once_each(getattr(owner, name)))
+    for index in range(1, 60):
+        if index == 50:
+            spoil(model)
+        with suppress(error):
+            train(model, optimizer, [index])
+    assert armed and first(optimizer, "rollback").step == 50
+    assert finite(state(model, optimizer)) and loss_on(model, 0) < 2
+
+
+class Raising(TorchDispatchMode):
+    """Raises at the `count`th operation on a tensor."""
+
+    def __init__(self, count, error):
+        super().__init__()
+        self.count, self.error = count, error
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count -= 1
+        if not self.count:
+            raise self.error
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_exceptions_at_random_operations_never_cost_the_rollback(seed):
+    chance, (model, optimizer) = random.Random(seed), build()
+    for index in range(100):
+        if index in (50, 80):
+            model[3].weight.data[0, 0] = math.nan if index != 80 else 1e4
+        optimizer.zero_grad()
+        (loss := loss_on(model, index)).backward()
+        with suppress(KeyboardInterrupt), Raising(chance.randrange(1, 150), KeyboardInterrupt):
+            optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
+    train(model, optimizer, range(100, 110))
+    assert finite(state(model, optimizer)) and loss_on(model, 0) < 2
+    assert not {"internal_error", "snapshot_memory"} & {d.reason for d in optimizer.decisions}
+
+
+def cut_run():
+    model = make_model()
+    optimizer = GuardedOptimizer(optim.SGD(model.parameters(), lr=0.01), model)
+    scheduler = LambdaLR(optimizer, lambda index: 1.0 if index < 30 else 1e4)
+    for index in range(50):
+        train(model, optimizer, [index])
+        scheduler.step()
+    return model, optimizer
+
+
+def test_a_save_from_a_signal_handler_stores_the_scheduled_rate():
+    (model, optimizer), saves = cut_run(), []
+    optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    with handling(signal.SIGTERM, lambda *_: saves.append(optimizer.state_dict())):
+        train(model, optimizer, [50])
+    assert saves[0]["param_groups"][0]["lr"] == pytest.approx(100)
+
+
+def test_a_cut_can_be_lifted_after_a_resume(log):
+    model, old = cut_run()
+    optimizer = GuardedOptimizer(optim.SGD(model.parameters()), model, log_path=log)
+    optimizer.load_state_dict(old.state_dict())
+    optimizer.lift_cut()
+    train(model, optimizer, [50])
+    assert records(log, "decision")[0]["action"] == "relax"
+    assert read_metrics(log)[0].lr == pytest.approx(100)
+
+
+def test_lightnings_progress_bar_shows_a_cut_while_it_is_in_force(tmp_path):
+    def look(trainer, *_):
+        shown.append(trainer.progress_bar_metrics.get("autoguard/lr_cut"))
+        if trainer.global_step == 48:
+            job.inner.param_groups[0]["lr"] = 0.01
+            guard.lift_cut()
+
+    schedule = partial(LambdaLR, lr_lambda=lambda index: 1e4 if 30 <= index < 48 else 1.0)
+    job, guard, shown = Job(50, partial(optim.SGD, lr=0.01), schedule), AutoGuard(), []
+    job.fit(tmp_path, guard, callbacks.LambdaCallback(on_train_batch_end=look))
+    assert shown[0] is None and 0 < shown[45] < 0.01 and shown[-1] is None
+
+
+def test_an_abandoned_window_does_not_count_but_a_late_zero_grad_is_none(log):
+    model, optimizer = build(log_path=log)
+    optimizer.observe(math.nan)
+    train(model, optimizer, [0])
+    optimizer.observe(loss := loss_on(model, 1))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    assert optimizer.decisions == [] and read_metrics(log)[1].loss == pytest.approx(loss.item())
+
+
+def test_micro_batches_do_not_pile_up_on_an_accelerator(tmp_path):
+    class Elsewhere(Module):
+        def transfer_batch_to_device(self, index, *_):
+            return index, torch.empty(4, device="meta")
+
+        def on_train_batch_start(self, *_):
+            kept = guard._engine.monitor.inspector.batches
+            counts.append(sum(each is not None for each in kept))
+
+        def training_step(self, data):
+            return super().training_step(data[0])
+
+    guard, counts = AutoGuard(), []
+    make_trainer(tmp_path, guard, accumulate_grad_batches=8).fit(Elsewhere(Job(8)))
+    assert counts == [1] * 8
+
+
+def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
+    class Slow(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            time.sleep(0.05)
+            super().save_checkpoint(*args, **kwargs)
+
+    job, guard = Job(nan_inputs={5}), AutoGuard({"mode": "stop"})
+    with pytest.raises(TrainingDiverged) as caught:
+        job.fit(tmp_path, guard, plugins=[AsyncCheckpointIO(Slow())])
+    assert finite(torch.load(caught.value.checkpoint_path, weights_only=True)["state_dict"])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (gradients, "own_norm"),
+        (UpdateSample, "size"),
+        (Audit, "screen"),
+        (Audit, "find_at_start"),
+        (Inspector, "check"),
+        (Buffers, "save"),
+        (Snapshots, "reserve"),
+        (Policy, "decide"),
+        (Recorder, "measure"),
+        (upstream, "total_version"),
+    ],
+    ids=lambda value: getattr(value, "__name__", value),
+)
+def test_an_error_of_the_guards_own_never_ends_a_healthy_run(owner, name, monkeypatch, tmp_path):
+    plain = Job(20, keep_history=False).run("wrapper", tmp_path, guarded=False)
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    job = Job(20, keep_history=False).run("wrapper", tmp_path)
+    assert same(job.end, plain.end)
+    (notice,) = job.guard.decisions
+    assert notice.reason == "internal_error" and "ZeroDivisionError" in notice.message
+
+
+def test_without_its_policy_the_guard_still_skips(monkeypatch, tmp_path):
+    monkeypatch.setattr(Policy, "decide", lambda *_: 1 / 0)
+    assert finite(Job(8, nan_inputs={5}).run("wrapper", tmp_path).end)
