@@ -6,7 +6,7 @@ import random
 import sys
 import warnings
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -85,7 +85,7 @@ class Comparison:
     def losses(
         self,
         batch: Sequence[Recompute],
-        sides: dict[Any, Weights],
+        sides: Mapping[Any, Weights],
         counts_as_nan: tuple[type[Exception], ...] = (),
     ) -> dict[Any, float] | None:
         """The batch's mean loss over ranks inside each side's context. None if any failed."""
@@ -284,7 +284,8 @@ class _Changes(TorchFunctionMode):
         if (numpy := sys.modules.get("numpy.random")) is not None:
             self._undo.callback(numpy.set_state, numpy.get_state())
         for device in devices:
-            if hasattr(backend := getattr(torch, device.type, None), "get_rng_state"):
+            backend: Any = getattr(torch, device.type, None)
+            if hasattr(backend, "get_rng_state"):
                 self._undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
     def keep_what_it_names(self, function: Any, depth: int = DEPTH) -> None:
@@ -423,7 +424,6 @@ def _stream_of(value: Any) -> tuple[Any, ...] | None:
     return (value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
-@cache
 def _is_users(kind: type) -> bool:
     """A library's objects stay closed: they may belong to a thread, a file or a trainer."""
     if kind in (SimpleNamespace, UserDict):
@@ -432,6 +432,7 @@ def _is_users(kind: type) -> bool:
     return _is_users_module(kind.__module__) and not closed
 
 
+@cache
 def _is_users_module(name: str | None) -> bool:
     package = (name or "").partition(".")[0]
     file = getattr(sys.modules.get(name or ""), "__file__", None) or ""

@@ -1,11 +1,11 @@
 """One guard for one or more optimizers. An integration needs nothing but this class."""
 
 import copy
-import logging
 import math
 import os
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.act.comparison import Recompute, describe_error
+from autoguard.act.comparison import Recompute
 from autoguard.act.rates import scheduled_rates, with_scaled_rates
 from autoguard.act.scale import ScaleKeeper, Scaling
 from autoguard.act.state import Stateful, TrainingState
@@ -29,7 +29,7 @@ from autoguard.diagnose.exceptions import CHECKS, NEVER
 from autoguard.diagnose.explain import explain
 from autoguard.diagnose.origin import agree
 from autoguard.engine import checkpoint, startup, stopping
-from autoguard.engine.actuator import Actuator, is_rollback
+from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Measured, Monitor
 from autoguard.engine.resilience import DeferredSignals, OptionalWork, Task, is_device_assert
 from autoguard.measure import shards
@@ -40,10 +40,6 @@ from autoguard.record.recorder import Recorder
 from autoguard.record.types import Decision
 from autoguard.record.writer import LogWriter
 
-logger = logging.getLogger("autoguard")
-
-GIVE_WAY_EVERY = 8  # steps between looks at the GPU's spare memory
-FIRST_UPDATES = 16  # steps in which every optimizer is expected to update; a critic may take five
 HEAVY = ("lower_lr", "rollback", "stop")
 BAD_IDS = "an embedding was given an id outside its table"
 
@@ -83,7 +79,6 @@ class Engine:
         self.monitor = Monitor(state, self.config, self.scale, self._optional)
         self.actuator: Actuator | None = None  # None until the first step, and when observing
         self._first_step: int | None = None
-        self._awaited: set[int] | None = None  # the optimizers that have not updated yet
         self._knows_of_bug = False
         self._busy = False  # so a hook that fires now is the guard's own doing
         self._ids = ids.IdCheck(self._on_bad_ids)
@@ -224,17 +219,18 @@ class Engine:
         """
         if self.replaying:
             return compute()
-        error = None
+        window = self.monitor.window
         try:
             result = compute()
-        except Exception as raised:
-            if not self._is_bad_step(error := raised, again):
+        except Exception as error:
+            if not self._is_bad_step(error, again) or again is None:
                 raise
-            result = _stand_in_loss(self._parameters(), backward)
-        window = self.monitor.window
+            window.add_recompute(again, only_one)
+            window.error = window.error or error
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            return _stand_in_loss(self._parameters(), backward)
         if again is not None:
             window.add_recompute(again, only_one)
-        window.error = window.error or error
         return result
 
     def observe(self, loss: Any, again: Recompute | None = None) -> None:
@@ -285,7 +281,8 @@ class Engine:
                     self._inspect(now, scaling)
                     self._carry_out_step(self._decide(now), now, update, scaling)
             except BaseException:
-                self._forget_unfinished_snapshots()
+                if self.actuator is not None:
+                    self.actuator.forget_unfinished(self.policy.history)
                 raise
             finally:
                 self.monitor.end_step(index)
@@ -354,7 +351,7 @@ class Engine:
         plan = self._ask(self.policy.decide, now.seen)
         while plan is not None and plan.compare:
             assert self.actuator is not None
-            losses = self.actuator.compare(plan.compare, self.monitor.window, now)
+            losses = self.actuator.compare(plan.compare, now)
             plan = self._ask(self.policy.hear, losses)
         plan = plan or Plan(update=math.isfinite(now.seen.grad_norm or 0.0))
         if before is not None and any(decision.action in HEAVY for decision in plan.decisions):
@@ -373,84 +370,45 @@ class Engine:
         elif seen.optimizer in actuator.stale:
             actuator.stale.remove(seen.optimizer)
             plan.update = False
-        with ExitStack() as rest:  # each of these is done, last first, whatever went before
-            rest.callback(lambda: self._record(plan, seen, applied))
-            if actuator is not None:
-                rest.callback(lambda: self._look_after_memory(actuator, seen.optimizer, applied))
-                rest.callback(self._move_snapshots, plan, seen.optimizer)
-                rest.callback(lambda: self._after_update(actuator, plan, now, applied))
+        try:
             if plan.decisions:
                 plan.decisions = self.monitor.annotate(plan.decisions, now)
-            if plan.update and plan.stash is not None:
-                self._move_snapshots(Plan(stash=plan.stash), None)
-                plan.stash = None
             applied = plan.update and self._update(plan, now, update, scaling)
+        finally:
+            try:
+                if actuator is not None:
+                    actuator.after_update(plan, now, applied, self.policy.history)
+                    self._after_acting(actuator, plan, seen, applied)
+            finally:
+                self._record(plan, seen, applied)
 
     def _update(
         self, plan: Plan, now: Measured, update: Callable[[], Any], scaling: Scaling
     ) -> bool:
         """Returns whether the update stands."""
-        optimizer, monitor = self.state.optimizers[now.seen.optimizer], self.monitor
+        policy, optimizer = self.policy, self.state.optimizers[now.seen.optimizer]
         if self.actuator is not None:
-            if plan.clip is not None:
-                carried = None if scaling.grad_scale is None else now.reading.scale
-                self.actuator.clip(now.params, plan.clip, carried or 1.0)
-            if scales := self.policy.scales:
+            self.actuator.before_update(plan, now, scaling, policy.history)
+            if scales := policy.scales:
                 update = partial(with_scaled_rates, optimizer, scales, update)
             if isinstance(optimizer, torch.optim.LBFGS):
-                find_fault = partial(monitor.find_bad_state, "optimizer_update")
-                if not (sound := self.actuator.try_update(update, find_fault)):
-                    self._ask(self.policy.retract, now.seen, plan)
+                if not (sound := self.actuator.try_update(update)):
+                    self._ask(policy.retract, now.seen, plan)
                 return sound
-        monitor.watch_update(now, update, self.policy.sample_due, self.step == self._first_step)
+        self.monitor.watch_update(now, update, policy.sample_due, self.step == self._first_step)
         return True
 
-    def _after_update(self, actuator: Actuator, plan: Plan, now: Measured, applied: bool) -> None:
-        seen = now.seen
-        if applied:
-            self._attempt(Task.BUFFERS, self.state.buffers.save)
-            if plan.snapshot is not None:
-                self.monitor.note_snapshot(plan.snapshot, now)
-        else:
-            actuator.withhold(seen.optimizer, now.params)
-            self._attempt(Task.BUFFERS, actuator.put_back_buffers, seen.overflow)
+    def _after_acting(
+        self, actuator: Actuator, plan: Plan, seen: Observation, applied: bool
+    ) -> None:
         if plan.blames_batch:
             self._keep_batch(plan)
-
-    def _look_after_memory(self, actuator: Actuator, index: int, applied: bool) -> None:
-        """It is claimed once each optimizer has made its state, but not waited for for ever."""
-        if not applied or self._awaited is None:
-            if self.step % GIVE_WAY_EVERY == 0:
-                self._attempt(Task.SNAPSHOTS, actuator.store.give_way)
-            return
-        if self._awaited - {index} and self.step - (self._first_step or 0) < FIRST_UPDATES:
-            self._awaited.discard(index)
-            return
-        self._awaited, slots = None, self.policy.history.slots
-        self._attempt(Task.SNAPSHOTS, actuator.store.reserve, slots)
-        self.recorder.say(actuator.store.describe(slots))
-        own = self._attempt(Task.AUDIT, self.monitor.inspector.audit.unchecked)
-        if message := next(filter(None, self._ranks.gather(own)), None):
-            self.notice("unchecked_state", message)
-
-    def _move_snapshots(self, plan: Plan, stepping: int | None) -> None:
-        if self.actuator and (plan.stash or plan.restore or plan.snapshot or plan.stop):
-            self.actuator.move_snapshots(plan, self.policy.history.keys(), stepping)
-            if is_rollback(plan):
-                self.scale.restore()
-
-    def _forget_unfinished_snapshots(self) -> None:
-        if self.actuator is None:
-            return
-        history, store = self.policy.history, self.actuator.store
-        keys, slots = history.keys(), history.slots
-        missing = {key for key in keys if not store.holds(key)}
-        if not self.alone:
-            store.lost.update(missing)  # the others hear of it at the next step
-        elif missing:
-            history.lose(missing)
-            history.slots = slots  # memory was not the trouble
-            store.lost.difference_update(missing)
+        slots = self.policy.history.slots
+        if applied and actuator.reserve_when_due(seen.optimizer, slots):
+            self.recorder.say(actuator.store.describe(slots))
+            own = self._attempt(Task.AUDIT, self.monitor.inspector.audit.unchecked)
+            if message := next(filter(None, self._ranks.gather(own)), None):
+                self.notice("unchecked_state", message)
 
     def _keep_batch(self, plan: Plan) -> None:
         inspector = self.monitor.inspector
@@ -581,7 +539,8 @@ class Engine:
     def _carry_out(self, plan: Plan | None, fault: Fault | None = None) -> None:
         """For a plan that comes with no step."""
         if plan is not None:
-            self._move_snapshots(plan, None)
+            if self.actuator is not None:
+                self.actuator.move_snapshots(plan, self.policy.history)
             self._publish(plan)
             if plan.stop is not None:
                 self._stop(plan, fault)
@@ -631,13 +590,13 @@ class Engine:
         state, ranks, mode, attempt = self.state, self._ranks, self.config.mode, self._attempt
         audit = self.monitor.inspector.audit
         startup.check_running(state, ranks)
-        self._first_step, self._awaited = self.step, set(range(len(state.optimizers)))
+        self._first_step = self.step
         self.recorder.start(self.step, ranks, self.config)
         while self._early:
             self._log(self._early.pop(0))
         # If weights were loaded after the buffers were copied, that copy is out of date.
         self._take_in_changes(new_buffers=self.monitor.weights_written)
-        for notice in attempt(Task.AUDIT, list, startup.check_settings(state, audit)) or ():
+        for notice in attempt(Task.AUDIT, lambda: [*startup.check_settings(state, audit)]) or ():
             self.notice(*notice)
         if fault := agree(attempt(Task.AUDIT, audit.find_at_start), ranks):
             self._halt(fault, "the state was bad before the first step")
@@ -646,11 +605,10 @@ class Engine:
             self.notice(*notice)
         key = self._ask(self.policy.begin, self.step, len(state.optimizers))
         if mode != "observe":
-            self.actuator = Actuator(
-                state, self.monitor.meter, self.config, self.recorder.warn_once
-            )
+            parts = self.monitor, self.scale, self._optional
+            self.actuator = Actuator(state, self.config, *parts, self.recorder.warn_once)
             if key is not None:
-                self.actuator.move_snapshots(Plan(snapshot=key), {key}, None)
+                self.actuator.move_snapshots(Plan(snapshot=key), self.policy.history)
                 attempt(Task.SNAPSHOTS, self.actuator.store.finish)
 
     def _take_in_changes(self, new_buffers: bool) -> None:
@@ -690,19 +648,13 @@ class Engine:
 
     def _explain_before_it_rises(self, error: Exception, fault: Fault | None) -> None:
         """No collective, since the other ranks know nothing of it."""
-        situation = "the forward pass raised an error that the guard cannot go on from"
-        words = stopping.LOST_DEVICE if fault is None else str(explain(fault, situation, []))
-        files: stopping.Files = None, None
+        salvage = None
+        if self.actuator is not None and fault is not None:
+            self._attempt(Task.DIAGNOSIS, self.monitor.inspector.keep_batch)
+            self._attempt(Task.BUFFERS, self.state.buffers.restore)
         if self.actuator is not None:
-            self._attempt(Task.DIAGNOSIS, self.monitor.inspector.keep_batch if fault else tuple)
-            sound = fault is None or fault.cause != "stored_state"
-            if fault is not None:
-                self._attempt(Task.BUFFERS, self.state.buffers.restore)
-            files = self._salvage(self.step, None).write_alone(with_state=sound)
-        note = stopping.report(f"autoguard, at step {self.step}:", words, None, files)
-        # As `add_note` does. Python 3.10 has no such method, and shows no notes.
-        error.__notes__ = [*getattr(error, "__notes__", ()), note]
-        logger.error("%s", note)
+            salvage = self._salvage(self.step, None)
+        stopping.add_diagnosis(error, fault, self.step, salvage)
 
     def _on_bad_ids(self, fault: Fault) -> bool:
         if self.replaying:
@@ -750,12 +702,7 @@ class Engine:
             fault = stopping.fault_behind(
                 stop, found, self.monitor.inspector, self.decisions, self.step
             )
-            if fault.cause == "loss_function":
-                fault = fault.adding(scale_fell=self.scale.pushed_down)
-            situation = stop.situation
-            if error is not None and "error" not in fault.details:
-                situation += f", and the forward pass raised {describe_error(error)}"
-            diagnosis = explain(fault, situation, stop.tried)
+            diagnosis = stopping.diagnose(stop, fault, error, self.scale.pushed_down)
             evidence = {**decision.evidence, "diagnosis": asdict(diagnosis)}
             rank = fault.details.get("rank", decision.rank)
             self._log(replace(decision, evidence=evidence, rank=rank))

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from autoguard.act.comparison import describe_error
 from autoguard.act.rates import with_scaled_rates
 from autoguard.act.state import TrainingState
 from autoguard.decide.plan import Stop
 from autoguard.diagnose.diagnosis import Diagnosis, Fault, TrainingDiverged
+from autoguard.diagnose.explain import explain
 from autoguard.diagnose.inspector import Inspector
 from autoguard.diagnose.runaway import reconsider
 from autoguard.measure import shards
@@ -67,14 +69,40 @@ def fault_behind(
     return fault.adding(**details)
 
 
+def diagnose(stop: Stop, fault: Fault, error: Exception | None, scale_fell: bool) -> Diagnosis:
+    """`error` is what the last step's forward pass raised."""
+    situation = stop.situation
+    if fault.cause == "loss_function":
+        fault = fault.adding(scale_fell=scale_fell)
+    if error is not None and "error" not in fault.details:
+        situation += f", and the forward pass raised {describe_error(error)}"
+    return explain(fault, situation, stop.tried)
+
+
+def add_diagnosis(
+    error: Exception, fault: Fault | None, step: int, salvage: "Salvage | None"
+) -> None:
+    """For an error that must rise. With no `fault`, it is a device-side assert."""
+    situation = "the forward pass raised an error that the guard cannot go on from"
+    words = LOST_DEVICE if fault is None else str(explain(fault, situation, []))
+    sound = fault is None or fault.cause != "stored_state"
+    files = (None, None) if salvage is None else salvage.write_alone(with_state=sound)
+    note = _report(f"autoguard, at step {step}:", words, None, files)
+    # As `add_note` does. Python 3.10 has no such method, and shows no notes.
+    vars(error).setdefault("__notes__", []).append(note)
+    logger.error("%s", note)
+
+
 def error_for(
     diagnosis: Diagnosis, step: int, restored: int | None, files: Files
 ) -> TrainingDiverged:
-    message = report(f"autoguard stopped training at step {step}.", str(diagnosis), restored, files)
+    message = _report(
+        f"autoguard stopped training at step {step}.", str(diagnosis), restored, files
+    )
     return TrainingDiverged(message, diagnosis, step, restored, *files)
 
 
-def report(opening: str, diagnosis: str, restored: int | None, files: Files) -> str:
+def _report(opening: str, diagnosis: str, restored: int | None, files: Files) -> str:
     lines, (checkpoint, batch) = [opening, *diagnosis.split("\n")], files
     if restored is not None:
         lines.append(f"The model holds its best trusted weights, from step {restored}.")
@@ -125,7 +153,9 @@ class Salvage:
 
     def write_skipped_batch(self, batch: Any) -> str | None:
         path = self._free_path("-skipped")
-        return path and _attempt(partial(_write, batch), path.with_suffix(".batch.pt"))
+        if path is None:
+            return None
+        return _attempt(partial(_write, batch), path.with_suffix(".batch.pt"))
 
     def _free_path(self, tag: str) -> Path | None:
         """An earlier stop's files are never overwritten."""

@@ -168,7 +168,8 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
     def _show_cut(self, trainer: Any, cut: float | None) -> None:
         self._shown_cut = cut
         for callback in trainer.callback_handler.callbacks:
-            if hasattr(bar := getattr(callback, "training_bar", None), "set_postfix_str"):
+            bar: Any = getattr(callback, "training_bar", None)
+            if hasattr(bar, "set_postfix_str"):
                 bar.set_postfix_str("" if cut is None else f"autoguard/lr_cut={cut:.3g}")
 
     def _evaluate(self, original: Method, *args: Any, **kwargs: Any) -> Any:
