@@ -73,3 +73,14 @@ def test_a_lightning_checkpoint_from_the_middle_of_an_incident(tmp_path, log):
     (said,) = [decision for decision in guard.decisions if decision.reason == "cut_in_force"]
     assert 0 < said.lr_after <= 0.05
     assert finite(job.model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_trainers_cut_can_be_lifted_before_it_is_loaded(tmp_path):
+    job, guard = (
+        Job(90, partial(torch.optim.SGD, lr=0.01), partial(LambdaLR, lr_lambda=abs)),
+        AutoGuard(),
+    )
+    guard.lift_cut()
+    job.fit(tmp_path, guard, ckpt_path=FIXTURES / "lightning-v1-in-hold.ckpt", max_steps=74)
+    assert first(guard, "relax").lr_after == 100

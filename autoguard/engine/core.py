@@ -5,7 +5,7 @@ import math
 import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -69,6 +69,8 @@ class Engine:
         self.recorder = Recorder(log_path, on_decision)
         self.scale = ScaleKeeper()
         self.process_group: Any = None
+        # Made before the first step, they wait for it: a trainer loads its checkpoint after them.
+        self._requests: list[tuple[Any, ...]] = []
         self._take_up(TrainingState())
 
     def _take_up(self, state: TrainingState) -> None:
@@ -84,7 +86,6 @@ class Engine:
         self._ids = ids.IdCheck(self._on_bad_ids)
         self._bad_ids: Fault | None = None
         self._place: dict[str, Any] = {}  # the epoch and the batch, where they are given
-        self._early: list[Decision] = []  # made before the log was opened
         self._expects_change = False
 
     # Setting up.
@@ -125,9 +126,7 @@ class Engine:
 
     def release(self) -> None:
         """Lets go of the models, the optimizers and the snapshots."""
-        early, expects_change = self._early, self._expects_change
         self._take_up(TrainingState())
-        self._early, self._expects_change = early, expects_change
 
     # What can be read.
 
@@ -494,26 +493,29 @@ class Engine:
     def trusted_weights(self, for_validation: bool = False) -> Iterator[bool]:
         """The same for the model alone, and with no check. Yields whether it changed anything."""
         actuator, key = self.actuator, self.vouched(for_validation)
-        if key is None or actuator is None or self.lending:
-            yield False
-        else:
-            with self._at_work(), actuator.weights_of(key):
-                yield True
+        with ExitStack() as stack:
+            changed = False
+            if key is not None and actuator is not None and not self.lending:
+                stack.enter_context(self._at_work())
+                with suppress(MemoryError, KeyError):
+                    stack.enter_context(actuator.weights_of(key))
+                    changed = True
+            yield changed
 
     def expect_change(self, reason: str) -> None:
         if not isinstance(reason, str):
             raise TypeError(f"say in words what is about to change; got {reason!r}")
         if not self.replaying:
             self._expects_change = True
-            self._between_steps(self.policy.expect_change, reason)
+            self._between_steps(Policy.expect_change, reason)
 
     def lift_cut(self) -> None:
-        self._between_steps(self.policy.lift_cut)
+        self._between_steps(Policy.lift_cut)
 
     def settle(self) -> None:
         """At the end of a run: leaves the best state in place for good."""
         if self._first_step is not None and not self._busy:
-            self._between_steps(self.policy.finish)
+            self._between_steps(Policy.finish)
 
     def finish(self, outcome: str = "finished") -> None:
         """Writes the summary and removes the hooks. Not collective. A later step starts anew."""
@@ -527,10 +529,13 @@ class Engine:
     def _between_steps(self, question: Callable[..., Plan], *arguments: Any) -> None:
         if self.replaying:
             return
+        if self._first_step is None:
+            self._requests.append((question, *arguments))
+            return
         with self._at_work():
             if self.actuator is not None:
                 self.actuator.lend(None)
-            plan = self._ask(question, self.step, *arguments)
+            plan = self._ask(question, self.policy, self.step, *arguments)
             if plan and plan.restore and any(self._ranks.gather(self.monitor.weights_written)):
                 plan.restore = None  # it would undo what the user has just done
                 plan.decisions = [d for d in plan.decisions if "rollback" not in d.action]
@@ -567,7 +572,7 @@ class Engine:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is like a resume: it knows what the guard has learnt, and has no snapshots."""
-        kept = ("config", "step", "policy", "recorder", "scale", "state")
+        kept = ("config", "step", "policy", "recorder", "scale", "state", "_requests")
         # The default group cannot be copied, and is found again without being named.
         group = None if self.process_group is dist.group.WORLD else self.process_group
         return {**{name: getattr(self, name) for name in kept}, "process_group": group}
@@ -592,8 +597,6 @@ class Engine:
         startup.check_running(state, ranks)
         self._first_step = self.step
         self.recorder.start(self.step, ranks, self.config)
-        while self._early:
-            self._log(self._early.pop(0))
         # If weights were loaded after the buffers were copied, that copy is out of date.
         self._take_in_changes(new_buffers=self.monitor.weights_written)
         for notice in attempt(Task.AUDIT, lambda: [*startup.check_settings(state, audit)]) or ():
@@ -610,6 +613,8 @@ class Engine:
             if key is not None:
                 self.actuator.move_snapshots(Plan(snapshot=key), self.policy.history)
                 attempt(Task.SNAPSHOTS, self.actuator.store.finish)
+        while self._requests:
+            self._between_steps(*self._requests.pop(0))
 
     def _take_in_changes(self, new_buffers: bool) -> None:
         """With `new_buffers` those count as the user's, and no skip puts the old ones back."""
@@ -731,7 +736,7 @@ class Engine:
     def _publish(self, plan: Plan) -> None:
         """All but a stop, which waits for its diagnosis."""
         for decision in plan.decisions[:-1] if plan.stop else plan.decisions:
-            self._early.append(decision) if self._first_step is None else self._log(decision)
+            self._log(decision)
         while self.scale.changes:
             before, after, reason, why = self.scale.changes.pop(0)
             message = f"set the loss scale from {before:g} to {after:g}: {why}"

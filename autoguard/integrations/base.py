@@ -48,7 +48,10 @@ class Guard:
         self._engine.expect_change(reason)
 
     def lift_cut(self) -> None:
-        """Ends the guard's cut of the learning rate, if one is in force. Call it on every rank."""
+        """Ends the guard's cut of the learning rate, if one is in force. Call it on every rank.
+
+        Before training has begun it waits for the first step, and so applies to a resumed cut.
+        """
         self._engine.lift_cut()
 
     def trusted_state(self) -> AbstractContextManager[None]:

@@ -90,6 +90,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loss, self._window = None, []
+        self._engine.gradients_cleared(0)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         with self._ending_on_error():
