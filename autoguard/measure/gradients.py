@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream, upstream_state
@@ -96,6 +96,20 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
             by_shards[flat_shards.get(id(param), ranks) if flat else 1].append(grad)
     shares = [total(norms(grads)) * (count / ranks) ** 0.5 for count, grads in by_shards.items()]
     return total(shares) if shares else None
+
+
+def are_uniform(params: Sequence[Tensor]) -> bool:
+    """Whether their gradients, if dense, can go to `uniform_norm` without being sorted."""
+    if len({(param.device, param.dtype) for param in params}) != 1:
+        return False
+    plain = all(type(param) is nn.Parameter for param in params)
+    return plain and not any(param.is_cpu and param.numel() > CPU_CHUNK for param in params)
+
+
+def uniform_norm(params: Sequence[Tensor]) -> Tensor | None:
+    """`own_norm` on one rank. In a small model, a look at each gradient costs as much as this."""
+    grads = [grad for param in params if (grad := param.grad) is not None]
+    return torch.linalg.vector_norm(torch.stack(_norms_of_a_kind(grads))) if grads else None
 
 
 @torch.no_grad()

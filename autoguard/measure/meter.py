@@ -52,6 +52,8 @@ class Meter:
     state_screen: Scalar = 0.0
     screened_update: bool = False  # the screen ran straight after an update
     snapshot_lost: bool = False
+    # For each list of parameters, by its first, its length and its dtype.
+    _uniform: dict[tuple[int, int, torch.dtype], bool] = field(default_factory=dict)
 
     def observe(self, loss: Any) -> None:
         self.losses.append(_as_scalar(loss))
@@ -61,6 +63,15 @@ class Meter:
         self.early_norms.pop(index, None)
 
     def own_norm(self, params: Sequence[Tensor]) -> Tensor | None:
+        if self.ranks.size == 1 and params:
+            key = id(params[0]), len(params), params[0].dtype
+            if key not in self._uniform:
+                self._uniform[key] = gradients.are_uniform(params)
+            if self._uniform[key]:
+                try:
+                    return gradients.uniform_norm(params)
+                except RuntimeError:  # a sparse gradient, or a layer that has been moved
+                    self._uniform[key] = False
         return gradients.own_norm(params, self.ranks.size, self.flat_shards)
 
     def whole_norm(self, params: Sequence[Tensor]) -> Tensor:

@@ -57,3 +57,10 @@ def test_a_loss_tensor_that_is_reused_is_read_as_it_was(params):
     for value in (1.0, 2.0, 9.0):
         meter.observe(static.fill_(value))
     assert read(meter, params).loss == 4.0
+
+
+def test_a_gradient_that_turns_sparse_is_still_measured(params):
+    meter = Meter()
+    assert read(meter, params).grad_norm == 5.0
+    params[0].grad = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (2,), check_invariants=True)
+    assert read(meter, params).grad_norm == 3.0
