@@ -57,7 +57,7 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [norm for group in kinds.values() for norm in _norms_of_a_kind(group)]
 
 
-def _norms_of_a_kind(tensors: list[Tensor]) -> Sequence[Tensor]:
+def _norms_of_a_kind(tensors: list[Tensor]) -> tuple[Tensor, ...]:
     # The norm of finite halves can pass the largest half.
     dtype = torch.float32 if tensors[0].dtype in HALVES else None
     return upstream.foreach_norm(tensors, 2, dtype=dtype)
