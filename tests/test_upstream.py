@@ -70,7 +70,9 @@ def test_keep_from_communicating(one_rank):
 def test_end_of_training():
     heard = []
     callback = pl.callbacks.LambdaCallback(on_train_end=lambda *_: heard.append("end"))
-    trainer = pl.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
+    trainer = pl.Trainer(
+        accelerator="cpu", logger=False, callbacks=[callback], enable_progress_bar=False
+    )
     trainer.strategy.connect(pl.LightningModule())
     getattr(*upstream.end_of_training(trainer))()
     assert heard == ["end"]

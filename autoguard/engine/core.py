@@ -256,12 +256,12 @@ class Engine:
 
     # The step.
 
-    @torch.compiler.disable
     def run(self, index: int, update: Callable[[], Any], scaling: Scaling) -> None:
         """Judges the step, and calls `update` if it may go ahead. Collective.
 
         Once begun, the step runs to its end. A signal waits for that, and so does an exception
-        from `update`, so that the policy's books always match the tensors.
+        from `update`, so that the policy's books always match the tensors. Call it from a
+        function that `torch.compile` leaves alone.
 
         Raises:
             TrainingDiverged: On every rank.

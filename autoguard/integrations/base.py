@@ -162,6 +162,7 @@ class GuardCallback(Guard):
             self._run(index, lambda: None)
         return result
 
+    @torch.compiler.disable
     def _run(self, index: int, update: Closure) -> None:
         scaling = self._engine.scaling(self._optimizers[index], through_scaler=True)
         self._engine.run(index, update, scaling)

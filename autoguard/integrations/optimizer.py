@@ -139,27 +139,14 @@ class GuardedOptimizer(Guard, Optimizer):
         """
         if closure is not None and not callable(closure):
             raise TypeError("pass the loss by keyword, as step(loss=loss), or pass a closure")
-        engine, again, result, arguments = self._engine, _as_recompute(recompute), None, []
+        again, result, arguments = _as_recompute(recompute), None, []
         if closure is not None:
             again, own = None, again or Recompute(closure, has_backward=True)
-            result = engine.forward(partial(with_grad, closure), own, backward=True)
+            result = self._engine.forward(partial(with_grad, closure), own, backward=True)
             arguments.append(answering_once(result, closure))
-        engine.observe(result if loss is None and not engine.has_loss else loss, again)
-        if engine.step == 1 and not engine.has_loss:
-            engine.warn_once(
-                "no loss given",
-                "only the gradient norm is watched, so a collapse with a calm norm goes unseen; "
-                "call step(loss=loss)",
-            )
-        scaling = self._scaling()
-
-        def update() -> None:
-            nonlocal result
-            returned = scaling.pass_on(self._inner, partial(self._inner.step, *arguments, **kwargs))
-            result = result if returned is None else returned
-
-        self._run(update, scaling)
-        return result
+        loss = result if loss is None and not self._engine.has_loss else loss
+        returned = self._run(partial(self._inner.step, *arguments, **kwargs), loss, again)
+        return result if returned is None else returned
 
     def ensure_finite(self) -> bool:
         """Rolls back now if the last update left a non-finite value. Returns whether it did.
@@ -231,7 +218,6 @@ class GuardedOptimizer(Guard, Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    @torch.compiler.disable
     def _scaling(self) -> Scaling:
         engine = self._engine
         scaling = engine.scaling(self)
@@ -254,11 +240,25 @@ class GuardedOptimizer(Guard, Optimizer):
         return Scaling(True, scaling.scale, None, scaling.found_inf)
 
     @torch.compiler.disable
-    def _run(self, update: Closure, scaling: Scaling) -> None:
+    def _run(self, inner_step: Closure, loss: Any, again: Recompute | None) -> Any:
+        engine, returned = self._engine, [None]
+        engine.observe(loss, again)
+        if engine.step == 1 and not engine.has_loss:
+            engine.warn_once(
+                "no loss given",
+                "only the gradient norm is watched, so a collapse with a calm norm goes unseen; "
+                "call step(loss=loss)",
+            )
+        scaling = self._scaling()
+
+        def update() -> None:
+            returned[0] = scaling.pass_on(self._inner, inner_step)
+
         try:
-            self._engine.run(self._index, update, scaling)
+            engine.run(self._index, update, scaling)
         finally:
             self._loop.after_step()
+        return returned[0]
 
 
 class _Loop:

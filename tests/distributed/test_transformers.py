@@ -9,7 +9,14 @@ import torch.distributed as dist
 from autoguard import GuardConfig, TrainingDiverged, read_log
 from tests.distributed.jobs import agreed, assert_same
 from tests.distributed.launch import gather, on_ranks
-from tests.integrations.test_transformers import At, AutoGuardCallback, build, history, spoil
+from tests.integrations.test_transformers import (
+    At,
+    AutoGuardCallback,
+    build,
+    history,
+    resumes,
+    spoil,
+)
 
 DDP = {"ddp_backend": "gloo", "gradient_accumulation_steps": 2}
 
@@ -26,6 +33,7 @@ def test_a_nan_loss_on_one_rank_is_skipped_by_all(tmp_path):
     assert history(trainer, "autoguard/grad_norm")[:5] == pytest.approx(norms, rel=1e-4)
 
 
+@resumes
 @on_ranks(2)
 def test_a_stop_raises_on_every_rank_and_can_be_resumed(tmp_path):
     fault = At(3 if dist.get_rank() else -1, spoil)

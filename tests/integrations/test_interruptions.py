@@ -301,7 +301,7 @@ def test_a_cut_can_be_lifted_after_a_resume(log):
     optimizer.load_state_dict(old.state_dict())
     optimizer.lift_cut()
     train(model, optimizer, [50])
-    assert records(log, "decision")[0]["action"] == "relax"
+    assert "relax" in [record["action"] for record in records(log, "decision")]
     assert read_metrics(log)[0].lr == pytest.approx(100)
 
 

@@ -40,6 +40,7 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+needs_ema = pytest.mark.skipif(not hasattr(callbacks, "EMAWeightAveraging"), reason="Lightning 2.6")
 
 
 def test_decisions_and_metrics_reach_the_trainers_logger_and_folder(tmp_path):
@@ -129,6 +130,7 @@ class SpoilAfterStep(pl.Callback):
             spoil(module)
 
 
+@needs_ema
 @pytest.mark.parametrize("guard_first", [True, False])
 def test_ema_weights_roll_back(guard_first, tmp_path):
     job, guard, ema = Job(34), AutoGuard(), callbacks.EMAWeightAveraging(decay=0.9)
@@ -154,10 +156,10 @@ def test_registered_state_rolls_back(tmp_path):
     assert extra.num_batches_tracked == first(guard, "rollback").evidence["to_step"] + 1
 
 
-@pytest.mark.parametrize("with_ema", [False, True])
+@pytest.mark.parametrize("with_ema", [False, pytest.param(True, marks=needs_ema)])
 def test_checkpoints_are_always_finite_and_saving_goes_on(with_ema, tmp_path):
     saver = callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=10, save_top_k=-1)
-    ema = [callbacks.EMAWeightAveraging(decay=0.9)] * with_ema
+    ema = [callbacks.EMAWeightAveraging(decay=0.9)] if with_ema else []
     guard = AutoGuard()
     Job(30).fit(tmp_path, SpoilAfterStep(20), *ema, guard, saver, enable_checkpointing=True)
     saved = [torch.load(path, weights_only=True) for path in tmp_path.glob("*.ckpt")]

@@ -24,6 +24,9 @@ from autoguard import AutoGuardCallback  # noqa: E402
 VOCABULARY = 32
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("forget_accelerators")
+resumes = pytest.mark.skipif(
+    torch.__version__ < "2.6", reason="with or without the guard, transformers cannot resume"
+)
 
 
 class Faulty(transformers.Trainer):
@@ -239,6 +242,7 @@ def test_what_is_saved_is_finite(tmp_path, strategy):
 
 
 @pytest.mark.parametrize("restore", [False, True])
+@resumes
 def test_resume_carries_the_guard_on(tmp_path, restore):
     settings = {"save_strategy": "steps", "save_steps": 6, "factors": {3: math.nan, 9: math.nan}}
     whole = build(tmp_path, first := AutoGuardCallback(), **settings)
@@ -256,6 +260,7 @@ def test_resume_carries_the_guard_on(tmp_path, restore):
 
 
 @pytest.mark.parametrize("guarded_first", [False, True])
+@resumes
 def test_checkpoints_load_with_and_without_the_guard(tmp_path, guarded_first):
     guards = [[AutoGuardCallback()], []][:: 1 if guarded_first else -1]
     whole = build(tmp_path, *guards[0], save_strategy="steps", save_steps=6)
@@ -266,6 +271,7 @@ def test_checkpoints_load_with_and_without_the_guard(tmp_path, guarded_first):
 
 
 @pytest.mark.parametrize("scale", [None, 2.0**10])
+@resumes
 def test_a_stop_leaves_a_checkpoint_to_resume_from(tmp_path, scale):
     guard = AutoGuardCallback(GuardConfig(mode="stop"))
     settings = {"save_strategy": "steps", "save_steps": 6, "save_total_limit": 1, "scale": scale}
