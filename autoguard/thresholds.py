@@ -11,7 +11,7 @@ STRIDE = 4  # steps between assessments; each costs as much as ten plain steps o
 YOUNG = 128  # updates, in which a run shows whether its rate and its loss make sense
 
 # One step.
-SPIKE = 10.0  # times the largest usual gradient norm; healthy runs reach five
+SPIKE = 15.0  # times the largest usual gradient norm; a change of data can give ten
 FIRST_SPIKE = 300.0  # the same in the first steps, where zero-initialised layers keep norms tiny
 WILD_SPANS = 10.0  # far worse than an untrained model, so there is nothing to wait for
 OUTLIER_SPANS = 1000.0  # no real data gives such a loss; a hard source stays below it
@@ -28,11 +28,14 @@ HOLD_STEPS = 6  # fresh batches on old weights: their median is good to half the
 
 # The risk, as a chance of visible failure.
 WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.85
+HORIZON = 100  # steps within which that failure comes
+NORM_WANDER = 1.5  # a factor by which the median norm moves for no reason
+NORM_RUNAWAY = 4.0  # a factor that only a higher loss explains in a healthy run
 TIGHT_CLIP = 3.0  # times the median norm, which few healthy steps pass
 
 # The rate.
-SOUND_UPDATE = 0.015  # update size, on the first weights, of small models at their best rates
-FAST_UPDATE = 0.1  # above what any of them reaches
+SOUND_UPDATE = 0.03  # update size, on the first weights, of small models at their best rates
+FAST_UPDATE = 0.3  # above what any of them reaches
 SLOW_UPDATE = 0.001  # below this, as in a sound fine-tune, the rate is not what holds a run back
 RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
 RATE_JUMP = 4.0  # a factor in one step, which no warm-up makes
@@ -51,4 +54,4 @@ PROGRESS_PER_ROLLBACK, PROGRESS_PER_CUT = 40, 200  # new updates that earn one b
 
 def patience(age: int) -> int:
     """The steps that finite trouble is given to heal."""
-    return max(PATIENCE, int(PATIENCE_SHARE * age))
+    return max(min(PATIENCE, max(age, WINDOW // 2)), int(PATIENCE_SHARE * age))

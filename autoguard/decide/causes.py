@@ -5,27 +5,37 @@ from autoguard.decide.run_state import LastRollback, OptimizerState, RunState
 from autoguard.decide.snapshot_history import Snapshot
 from autoguard.predict.assessment import Assessment, Step
 from autoguard.predict.observation import Observation
+from autoguard.predict.predictor import Predictor
 
-# Birthplaces of a non-finite value that an oversized update cannot explain.
-NOT_THE_UPDATE = ("bad_input", "ids_out_of_range", "loss_function", "backward")
+BAD_DATA = ("bad_input", "ids_out_of_range")  # birthplaces that the weights cannot explain
 
 
-def is_too_fast(now: Assessment) -> bool:
-    """Whether a lower rate deserves a contest."""
-    if now.update_size is None or now.age < t.WINDOW or now.signed:
+def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
+    """Whether a lower rate deserves a contest. One that is lost costs steps, so it takes two signs."""
+    now, rate = own.predictor.assessment, own.ceiling.rate
+    if now.age < t.WINDOW // 2 or not now.has_loss:
         return False
-    if now.update_size > t.FAST_UPDATE:
-        return not now.is_falling or now.update_size > t.RATE_JUMP * t.FAST_UPDATE
-    collapsed = now.recent.norm < t.CONTEST_CUT * now.peak_norm
-    stuck = now.is_untrained and not now.is_falling and now.age >= 2 * t.WINDOW
-    return stuck and collapsed and now.update_size > t.SLOW_UPDATE
+    # Large updates that have brought the loss far down only show that the weights were tiny.
+    left = now.recent.loss / now.untrained if now.untrained > 0 and now.is_at_best else 1.0
+    size = max(now.update_size, rate / own.predictor.rate_for(1.0))
+    stalled = now.age >= t.WINDOW and not (now.is_falling and now.latest < now.untrained)
+    if size > t.RATE_JUMP * t.FAST_UPDATE and not (proportional and now.latest < now.untrained):
+        return now.signed or (left > t.CUT and now.latest > t.CUT * now.untrained)
+    if now.signed or not stalled or size < t.SLOW_UPDATE:
+        return False
+    swollen = now.growth > t.WEIGHT_LEAP and now.age <= t.YOUNG
+    if swollen or size > t.FAST_UPDATE:
+        return left > 2 * t.CUT
+    if now.has_learnt:  # the rate has climbed far past the last one that brought progress
+        return t.CUT * rate > now.top_rate and now.rise > now.best.noise / 2
+    return now.is_untrained and now.recent.norm < t.CONTEST_CUT * own.predictor.first_norm
 
 
 def is_bug(kind: Step, seen: Observation, own: OptimizerState) -> bool:
     """A non-finite value with a known birthplace, out of a calm run. No cut cures that."""
     if kind not in (Step.NON_FINITE, Step.CORRUPT) or seen.origin is None or is_blow_up(own):
         return False
-    return seen.origin in NOT_THE_UPDATE or own.ceiling.rate < own.predictor.rate_for(1.0)
+    return seen.origin in BAD_DATA or own.ceiling.rate < own.predictor.rate_for(1.0)
 
 
 def is_blow_up(own: OptimizerState) -> bool:
@@ -40,7 +50,8 @@ def rate_jumped(own: OptimizerState) -> bool:
 def rate_is_suspect(own: OptimizerState) -> bool:
     """It is higher than any that has worked, or its updates are too large for the weights."""
     now, rate = own.predictor.assessment, own.ceiling.rate
-    return rate > t.RATE_RISE * now.top_rate or rate > own.predictor.rate_for(t.FAST_UPDATE)
+    untried = rate > t.RATE_RISE * max(now.top_rate, now.best.rate)
+    return untried or rate_jumped(own) or rate > own.predictor.rate_for(t.FAST_UPDATE)
 
 
 def has_second_sign(run: RunState, own: OptimizerState) -> bool:
@@ -50,11 +61,15 @@ def has_second_sign(run: RunState, own: OptimizerState) -> bool:
 
 
 def loss_measures_quality(run: RunState, own: OptimizerState) -> bool:
-    """A surrogate, or a loss against a moving target, is lower on old weights in a healthy run."""
-    now, best = own.predictor.assessment, run.history.best()
-    sudden = run.incident is not None and run.incident.sudden
-    proven = best is not None and (sudden or best.updates >= t.YOUNG) and now.has_learnt
-    return (proven and not now.signed) or rate_is_suspect(own)
+    """A surrogate, or a loss against a moving target, is lower on old weights in a healthy run.
+
+    Such a loss creeps up from early on. One that fell for long, or that jumped, is believed.
+    """
+    now, best, incident = own.predictor.assessment, run.history.best(), run.incident
+    if rate_jumped(own) or (incident is not None and incident.peak_risk >= t.CUT_RISK):
+        return True
+    proven = now.has_learnt and (rate_is_suspect(own) or bool(best and best.updates >= t.YOUNG))
+    return not now.signed and (proven or (incident is not None and incident.sudden))
 
 
 def recent_rollback(run: RunState, step: int) -> LastRollback | None:
@@ -81,23 +96,36 @@ def cut_was_futile(run: RunState, own: OptimizerState, step: int) -> bool:
     return small and step - last.step <= t.RATE_RISE * last.discarded and bool(last.discarded)
 
 
-def rate_to_cut_to(own: OptimizerState, share: float) -> float:
+def rate_to_cut_to(own: OptimizerState) -> float:
     now, rate = own.predictor.assessment, own.ceiling.rate
+    by_updates = own.predictor.rate_for(t.SOUND_UPDATE)
     if rate_jumped(own) and now.age >= t.WINDOW:
-        return min(now.top_rate, share * rate) or share * rate
-    return min(share * rate, own.predictor.rate_for(t.SOUND_UPDATE))
+        return min(now.top_rate or rate, t.CUT * rate)
+    if not now.has_learnt:
+        return by_updates if by_updates < t.CUT * rate else t.CONTEST_CUT * rate
+    # Where the rate has climbed, the loss was last at its best under one that was already high.
+    worked = now.top_rate / 2 if now.age >= 2 * t.WINDOW else rate
+    to = min(t.CUT * rate, worked or rate, by_updates)
+    return max(to, t.CONTEST_CUT * worked) if now.age >= 2 * t.WINDOW else to
 
 
 def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) -> Snapshot | None:
     """The newest snapshot from before the trouble, or the oldest if none is.
 
-    Damage comes before the loss shows it, so weights that were trained far above the new `rate`
-    count as sick.
+    Damage comes before the loss shows it. So where the rate is cut to `rate`, weights that were
+    trained far above that are passed over, unless they had long done well there.
     """
     usable = run.history.usable()
     for snapshot in reversed(usable):
-        known = optimizer < len(snapshot.predictors)
-        trained_at = snapshot.predictors[optimizer].rate if known else 0.0
-        if snapshot.step <= onset and (rate is None or trained_at <= t.RATE_JUMP * rate):
+        known = rate is not None and optimizer < len(snapshot.predictors)
+        if snapshot.step <= onset and not (
+            known and _is_sick(snapshot.predictors[optimizer], rate or 0.0)
+        ):
             return snapshot
     return usable[0] if usable else None
+
+
+def _is_sick(then: Predictor, new_rate: float) -> bool:
+    climbing = bool(then.rates) and then.rate > then.rates[0]
+    unproven = climbing or then.age <= t.YOUNG or then.assessment.update_size > t.FAST_UPDATE / 2
+    return unproven and then.rate > 2 * new_rate

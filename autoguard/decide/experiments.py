@@ -41,6 +41,8 @@ class Incident:
     def is_due(self, step: int, now: Assessment) -> bool:
         """Whether to check now. Checks come more rarely the longer that they decide nothing."""
         self.peak_risk = max(self.peak_risk, now.risk)
+        if now.has_jumped and not (self.sudden or self.shows_damage(now)):
+            self.since, self.next_check, self.sudden = step, step, True
         if step < self.next_check:
             return False
         self.next_check = step + max(self.patience // 2, (step - self.since) // 4)
@@ -52,25 +54,35 @@ class Incident:
     def weigh(self, step: int, now: Assessment) -> Finding | None:
         """The verdict of the comparisons on the same batch, if they have one."""
         last = self.damage[-t.STREAK :]
-        if len(self.damage) == 1 and self.sudden and self.exceeds(last[0], now):
-            self.next_check = step + 1
+        if self.exceeds(last[-1], now) and not self.shows_damage(now):
+            self.next_check = step + 1  # so that a checkpoint soon gets the better weights
         if step - self.since < self.patience // 2:
             return None
-        if len(last) > 1 and self.blames_data(max(last[-2:]), now):
+        # Under a rising rate a false acquittal is dear: the best weights would be forgotten.
+        needed = t.STREAK if tolerance(now) == t.DAMAGE_AT_NEW_RATE else 2
+        if (
+            len(last) >= needed
+            and self.blames_data(max(last[-needed:]), now)
+            and not self.may_be_junk(step, now)
+        ):
             return Finding.DATA_CHANGED
         lasting = len(last) == t.STREAK and step - self.since >= self.patience
         healing = last[-1] < t.HEALING * last[0]
         return Finding.DAMAGED if lasting and self.exceeds(min(last), now) and not healing else None
 
     def blames_data(self, damage: float, now: Assessment) -> bool:
-        """The weights explain less than half of the rise.
-
-        Junk labels look the same, and bring the loss to that of an untrained model. That is never
-        taken as normal, so the snapshot from before them is still the best when they end.
-        """
+        """The weights explain little of the rise."""
         rise = max(now.rise, now.latest - now.best.loss)
-        junk = now.is_untrained and now.has_learnt
-        return damage * now.unit < rise / 2 and damage < tolerance(now) and not junk
+        return damage * now.unit < rise / (t.STREAK if self.exceeds(damage, now) else 2)
+
+    def may_be_junk(self, step: int, now: Assessment) -> bool:
+        """Junk labels look like new data, and bring the loss near an untrained model's.
+
+        Such a level is slow to become normal, so that the snapshot from before it is still the best
+        when the junk ends.
+        """
+        near = now.gain / 3 < now.rise < 1.5 * now.gain and now.has_learnt and self.sudden
+        return near and (now.is_untrained or step - self.since < 4 * self.patience)
 
     def is_lasting(self, now: Assessment) -> bool:
         """Without comparisons: the loss has been clearly high for a while, and is not mending."""
@@ -122,6 +134,7 @@ class Trial:
         rival: The run as it stood when it was set aside.
         ceilings: The rates before it.
         is_contest: Nothing had shown the state that was set aside to be damaged.
+        is_rematch: That state had just won a contest itself.
         leads: At each comparison, the share of the gain by which the remedy was ahead.
     """
 
@@ -132,6 +145,7 @@ class Trial:
     rival: Assessment
     ceilings: list[Ceiling]
     is_contest: bool
+    is_rematch: bool = False
     leads: list[float] = field(default_factory=list)
 
     def is_due(self, step: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.ladder import Finding
 from autoguard.decide.run_state import OptimizerState, RunState
+from autoguard.predict import risk
 from autoguard.predict.assessment import Assessment, Step
 from autoguard.predict.observation import Observation
 from autoguard.record.text import number
@@ -27,9 +28,15 @@ STEP_REASONS = {
     Step.FIRST_SPIKE: "first_gradient_spike",
 }
 SIGNALS = {
-    "norm_growth": "the gradient norm",
-    "loss_variance": "the variance of the loss",
-    "update_size": "the size of the updates",
+    "rising_updates": "the updates are large and the learning rate is still rising",
+    "stall": "the loss has stopped falling while the learning rate rises",
+    "untried_rate": "the learning rate is above any that has worked",
+    "update_size": "the updates are large",
+    "norm_trend": "the gradient norm is rising",
+    "norm_spread": "the gradient norm has turned erratic",
+    "norm_growth": "the gradient norm has grown while the loss has not fallen",
+    "norm_runaway": "the gradient norm has grown while the loss has not fallen",
+    "loss_variance": "the variance of the loss has grown",
 }
 SIGNALS_NAMED = 2
 
@@ -42,7 +49,7 @@ def evidence(seen: Observation, own: OptimizerState) -> dict[str, Any]:
     if now.recent.norm and now.best.norm:
         growth = now.recent.norm / now.best.norm
         numbers |= {"typical_grad_norm": now.recent.norm, "norm_growth": growth}
-    numbers["update_size"] = now.update_size
+    numbers["update_size"] = now.update_size or None
     numbers["scheduled_lr"] = own.ceiling.scheduled if own.ceiling.scales else None
     numbers["optimizer"] = seen.optimizer or None
     return {name: value for name, value in numbers.items() if value is not None}
@@ -54,19 +61,21 @@ def explain(finding: Finding, kind: Step, seen: Observation, run: RunState) -> t
     now, incident = own.predictor.assessment, run.incident
     match finding:
         case Finding.RISK_RISING | Finding.RISK_HIGH | Finding.RISK_LASTING:
-            return "rising_risk", risk(now)
+            return "rising_risk", _risk(now)
         case Finding.TOO_FAST:
-            size = (
-                f"each update moved the weights by {now.update_size or 0.0:.1%} of their first size"
-            )
+            size = f"each update moved the weights by {now.update_size:.1%} of their first size"
             return finding.value, f"{size}, and the loss stood at {number(now.recent.loss)}"
         case Finding.NOT_LEARNING:
             ends = f"from {number(now.untrained)} to {number(now.recent.loss)}"
             return finding.value, f"the run has not learnt: the loss went {ends}"
-        case Finding.DAMAGED if incident is not None and not own.streak.steps:
+        case Finding.DAMAGED | Finding.CHECK_DUE if incident is not None and not own.streak.steps:
             moved = f"the loss rose from {number(now.best.loss)} to {number(now.recent.loss)}"
             lasted = f"{moved} and had not healed in {seen.step - incident.since} steps"
-            proof = "; older weights did better on the same data" if incident.damage else ""
+            proof = (
+                "; older weights did better on the same data"
+                if finding is Finding.DAMAGED and incident.damage
+                else ""
+            )
             return "loss_jump" if incident.sudden else "loss_drift", lasted + proof
         case Finding.NAN_LOSS if seen.grad_norm == 0:
             return (
@@ -76,12 +85,6 @@ def explain(finding: Finding, kind: Step, seen: Observation, run: RunState) -> t
         case Finding.NAN_LOSS:
             return finding.value, f"{_loss(seen)}, but the gradients were finite"
     return STEP_REASONS.get(kind, finding.value), _step(kind, seen, own)
-
-
-def risk(now: Assessment) -> str:
-    risen = sorted((name for name in now.signals if now.signals[name] > 0), key=now.signals.get)  # type: ignore[arg-type]
-    names = dict.fromkeys(SIGNALS[name] for name in reversed(risen))
-    return f"{' and '.join(list(names)[:SIGNALS_NAMED])} rose (risk {now.risk:.2f})"
 
 
 def cut(ceiling: Ceiling) -> str:
@@ -117,3 +120,10 @@ def _step(kind: Step, seen: Observation, own: OptimizerState) -> str:
         case Step.WILD | Step.OUTLIER if seen.loss is not None:
             return f"{_loss(seen)} against a usual {number(now.best.loss)}{streak}"
     return f"{norm} against a usual {number(now.recent.norm)}{streak}"
+
+
+def _risk(now: Assessment) -> str:
+    terms = risk.terms(now.signals)
+    risen = sorted((name for name in terms if terms[name] > 0), key=lambda name: -terms[name])
+    clauses = list(dict.fromkeys(SIGNALS[name] for name in risen))[:SIGNALS_NAMED]
+    return f"{', and '.join(clauses)} (risk {now.risk:.2f})"

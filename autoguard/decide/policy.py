@@ -21,7 +21,6 @@ from autoguard.predict.predictor import Predictor
 HEAVY = frozenset({"lower_lr", "rollback", "stop"})
 BAD_STEPS = (Step.WILD, Step.OUTLIER, Step.NON_FINITE)
 BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
-BAD_DATA = ("bad_input", "ids_out_of_range")
 # These come with their words, from the remedy that ran into them.
 ALREADY_EXPLAINED = (Finding.FAULT_PERSISTS, Finding.NO_CURE)
 
@@ -174,9 +173,15 @@ class Policy:
         now = self._lead.predictor.assessment
         judged = now.has_loss and now.age >= t.YOUNG and not (now.signed or self.run.adversarial)
         stuck = now.untrained - now.recent.loss < t.CLEAR_WIN * abs(now.untrained)
-        if judged and stuck and not now.has_learnt and "not_learning" not in self.run.tried:
+        if (
+            judged
+            and stuck
+            and not now.has_learnt
+            and not {"not_learning", "data_changed"} & set(self.run.said)
+        ):
             self._explain(remedies, Finding.NOT_LEARNING)
             remedies.note("warn", remedies.why, notice=True)
+            self.run.said.append("not_learning")
         return self._as_mode_allows(remedies)
 
     def vouched(self, for_validation: bool = False) -> int | None:
@@ -236,7 +241,7 @@ class Policy:
         if streak.old_weights_pass:  # in a hold; and the live ones fail again after it
             return [Finding.DAMAGED]
         findings = []
-        if streak.steps == t.STREAK and seen.origin not in BAD_DATA and not step.own.unusable:
+        if streak.steps == t.STREAK and seen.origin not in causes.BAD_DATA:
             findings.append(Finding.BAD_STREAK)
         if step.kind is not Step.NON_FINITE and streak.steps > t.WINDOW + t.PROBATION:
             return (
@@ -289,17 +294,21 @@ class Policy:
             yield Finding.CALM
         if run.adversarial:
             return
-        if at >= run.next_contest and causes.is_too_fast(now):
+        rematch = run.rematch and now.age >= t.WINDOW + t.PROBATION
+        if at >= run.next_contest and (
+            rematch or causes.is_too_fast(own, self._step.seen.proportional)
+        ):
             yield Finding.TOO_FAST
         if (risk := self._find_in_risk()) is not None:
             yield risk
         if run.trial is not None:
             if run.trial.is_due(at):
                 yield Finding.CHECK_DUE
-        elif not now.is_high or now.age < t.WINDOW // 2:
-            yield Finding.HEALED
         elif run.incident is None:
-            yield Finding.HIGH_LOSS
+            if now.is_high and now.age > t.SHORT_WINDOW:
+                yield Finding.HIGH_LOSS
+        elif now.has_healed:
+            yield Finding.HEALED
         elif run.incident.is_due(at, now):
             run.next_check = at + run.incident.patience // 2
             yield Finding.CHECK_DUE
@@ -311,10 +320,22 @@ class Policy:
             return Finding.RISK_RISING if now.risk >= t.WARN_RISK else None
         if now.risk < t.WARN_RISK / 2:
             return Finding.RISK_PASSED if waited >= t.WINDOW else None
+        if now.age < 2 * t.WINDOW:
+            return None  # the first steps of any run are rough
         if own.alert is Alert.WARNED:
-            return Finding.RISK_HIGH if now.risk >= t.TIGHTEN_RISK else None
-        due = waited >= t.PROBATION and self._step.seen.step >= self.run.next_contest
-        return Finding.RISK_LASTING if due and now.risk >= t.CUT_RISK else None
+            return (
+                Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
+            )
+        due = waited >= t.STRIDE and self._step.seen.step >= self.run.next_contest
+        if (
+            not due
+            or now.risk < t.CUT_RISK
+            or (now.has_loss and not now.has_learnt and now.is_untrained)
+        ):
+            return None
+        # A lower rate alone will do while the weights are still sound.
+        sound = now.has_healed and now.update_size < t.FAST_UPDATE / 2
+        return Finding.RISK_LASTING if sound or not now.update_size else Finding.TOO_FAST
 
     def _is_cut_old(self, own: OptimizerState) -> bool:
         """A deep cut is a guess, and is eased soon. Any cut is forgiven in time."""
@@ -415,8 +436,9 @@ class Policy:
             held = f"a cut from before the resume is in force: it has {messages.cut(ceiling)}"
             step.note("warn", f"{held}. lift_cut() ends it", notice=True)
         self._resumed = False
-        if ceiling.scales and min(ceiling.schedule) < 0 and "negative_lr" not in self.run.tried:
-            step.reason, self.run.tried["negative_lr"] = "negative_lr", 1
+        if ceiling.scales and min(ceiling.schedule) < 0 and "negative_lr" not in self.run.said:
+            step.reason = "negative_lr"
+            self.run.said.append(step.reason)
             what = f"the learning rate is negative ({min(ceiling.schedule):.3g})"
             step.note("warn", f"{what}, as when a decay is stepped past its end; held it at zero")
 

@@ -89,7 +89,7 @@ class Remedies:
 
     def watch(self) -> None:
         now, step, patience = self.now, self.seen.step, t.patience(self.now.age)
-        sudden = now.latest - now.best.loss > 2 * now.rise
+        sudden = now.has_jumped
         # A jump is looked at promptly, so that a checkpoint in the meantime gets the best weights.
         first = max(step, self.run.next_check) if sudden else step + patience // 2
         self.run.incident = Incident(step, patience, first, sudden)
@@ -101,6 +101,9 @@ class Remedies:
         """Sets the live weights against older ones: on this batch, or else on the next few."""
         run, streak = self.run, self.own.streak
         testing = run.trial is not None and not streak.steps
+        if self.now.signed and run.incident is not None and not streak.steps:
+            if not causes.loss_measures_quality(run, self.own):
+                return Finding.DATA_CHANGED
         other = run.history.stash if testing else self._reference()
         if other is not None and self.seen.can_compare:
             self.plan.compare = (other.key,) if streak.steps else (LIVE, other.key)
@@ -132,10 +135,10 @@ class Remedies:
         held = stats.median(hold.losses or [now.recent.loss])
         damage = incident.note(now.recent.loss, held, now)
         incident.levels.clear()
-        if incident.blames_data(damage, now):
+        if incident.blames_data(damage, now) and not incident.may_be_junk(self.seen.step, now):
             run.familiar_loss = max(now.recent.loss, now.latest)
             return Finding.DATA_CHANGED
-        if incident.exceeds(damage, now):
+        if incident.exceeds(damage, now) and now.recent.loss - held > now.recent.noise:
             # The data may have eased just then, so the live weights are seen once more.
             incident.held, incident.next_check = held, self.seen.step + t.SHORT_WINDOW
         return None
@@ -151,13 +154,16 @@ class Remedies:
         self.own.streak, run.budgets.skips = Streak(), []
         run.next_snapshot = run.budgets.updates
         moved = f"the loss moved from {number(now.best.loss)} to {number(new or 0.0)}"
-        message = f"{moved}, and the weights are not the cause; took that as normal"
+        message = f"{moved}, and nothing shows the weights to be the cause; took that as normal"
+        run.said += ["data_changed"] * ("data_changed" not in run.said)
         self.reason = "data_changed"
         self.note("rebaseline", message, old_loss=now.best.loss)
 
     def accept_edit(self) -> None:
         """What the user did to the weights stays. It is confirmed when its snapshot is trusted."""
-        now, loss = self.now, self.seen.loss
+        now, loss, trial = self.now, self.seen.loss, self.run.trial
+        if trial is not None and trial.is_contest and trial.lead <= 0:
+            self._uncut(trial.ceilings, "the weights were changed before the lower rate had won")
         self.run.end_experiments()
         if loss is not None and loss - now.recent.loss > t.STREAK * now.recent.noise:
             moved = f"the loss moved from {number(now.recent.loss)} to {number(loss)}"
@@ -187,7 +193,7 @@ class Remedies:
         if not self._can_cut:
             return Finding.NO_CURE
         self._open_trial(None, is_contest=False)
-        self._cut(causes.rate_to_cut_to(self.own, t.CUT))
+        self._cut(causes.rate_to_cut_to(self.own))
         return None
 
     def raise_rate(self) -> None:
@@ -210,10 +216,10 @@ class Remedies:
         futile = causes.cut_was_futile(run, own, step)
         cleared = futile or (last is not None and last.cuts_are_futile)
         gradual = not plain and run.incident is not None and not run.incident.sudden
-        too_fast = gradual or last is not None or causes.rate_is_suspect(own)
-        share = t.CUT if self.now.has_learnt else t.CONTEST_CUT
+        rough_start = own.streak.blown_up and t.SHORT_WINDOW < self.now.age <= t.YOUNG
+        too_fast = gradual or rough_start or last is not None or causes.rate_is_suspect(own)
         cut = too_fast and not (bug or cleared) and self.kind is not Step.FIRST_SPIKE
-        rate = causes.rate_to_cut_to(own, share) if cut else None
+        rate = causes.rate_to_cut_to(own) if cut else None
         target = causes.last_sound(run, self.seen.optimizer, self._onset(), rate)
         target = self._within_reach(target)
         if bug and repeats >= 2:
@@ -243,11 +249,12 @@ class Remedies:
 
     def contest(self) -> Finding | None:
         """Sets the live state aside, and lets a lower rate compete from an earlier snapshot."""
-        run, rate = self.run, causes.rate_to_cut_to(self.own, t.CONTEST_CUT)
+        run, rate = self.run, causes.rate_to_cut_to(self.own)
+        sick_above = 0.0 if run.rematch else rate  # a rematch starts where the last one did
         target = self._within_reach(
-            causes.last_sound(run, self.seen.optimizer, self.seen.step, rate)
+            causes.last_sound(run, self.seen.optimizer, self.seen.step, sick_above)
         )
-        run.next_contest = self.seen.step + t.WINDOW
+        rematch, run.rematch, run.next_contest = run.rematch, False, self.seen.step + t.WINDOW // 2
         if (
             target is None
             or not self._can_cut
@@ -258,16 +265,22 @@ class Remedies:
         if run.trial is None or run.history.stash is None or run.trial.lead > 0:
             run.end_experiments()
             self._open_trial(target, is_contest=True)
+            if run.trial is not None:
+                run.trial.is_rematch = rematch
         else:  # the challenger is too fast as well, and the next one meets the same rival
             run.trial.ends += self.seen.step - run.trial.since
             run.trial.since, run.trial.leads = self.seen.step, []
         self._restore(target)
-        self.why = "to see whether it does better"
+        self.why = "a lower rate may do better"
         self._cut(rate)
         return None
 
     def keep(self) -> None:
-        self.run.trial = self.run.history.stash = None
+        """A lower rate that has saved a run from not learning may have a still lower one to beat."""
+        run, trial = self.run, self.run.trial
+        assert trial is not None
+        run.trial = run.history.stash = None
+        run.rematch = trial.is_contest and (trial.is_rematch or not trial.rival.has_learnt)
 
     def take_back(self) -> Finding | None:
         """The better weights stay, and the cut goes."""
@@ -388,7 +401,10 @@ class Remedies:
         incident, now, familiar = self.run.incident, self.now, self.run.familiar_loss
         assert incident is not None
         if incident.held is not None:
-            damage, incident.held = incident.note(now.latest, incident.held, now), None
+            damage, incident.held = (
+                incident.note(now.latest - now.recent.noise / 2, incident.held, now),
+                None,
+            )
             return Finding.DAMAGED if incident.exceeds(damage, now) else None
         if not incident.is_lasting(now):
             return None
@@ -404,7 +420,7 @@ class Remedies:
         self.run.hold = Hold(self.seen.optimizer, steps, for_streak)
         self.plan.restore, self.plan.update, self.plan.clip = old.key, False, None
         self.reason = "testing_weights"
-        tried = f"trying the weights of step {old.step} on the next {count(steps, 'step')}"
+        tried = f"trying the weights of step {old.step} for {count(steps, 'step')}"
         self.note("hold", f"{self.why}; {tried}, with no updates", steps=steps)
 
     def _set_aside(self, keep: Snapshot | None) -> bool:
@@ -417,9 +433,11 @@ class Remedies:
         """The remedy gets as many steps as it throws away, within a bound."""
         run, step = self.run, self.seen.step
         updates = run.budgets.updates if target is None else target.updates
-        steps = max(t.PATIENCE, min(run.budgets.updates - updates, 2 * t.YOUNG))
+        steps = max(
+            t.WINDOW if is_contest else t.PATIENCE, min(run.budgets.updates - updates, 2 * t.YOUNG)
+        )
         run.incident = None
-        if self.now.has_loss:
+        if self.now.has_loss and not self.now.signed:
             self._set_aside(target)
             first = step + t.WINDOW // 2
             run.trial = Trial(

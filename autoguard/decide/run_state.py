@@ -85,11 +85,13 @@ class RunState:
         next_snapshot: The count of updates at which one is due.
         next_check: No new incident has a comparison before this step.
         next_contest: No contest begins before this step.
+        rematch: A contest has been won, and the winner is to meet a still lower rate.
         last_edit: The last step before which the user had written to the weights.
         familiar_loss: The highest loss that a hold has put down to the data.
         expects_change: The user has announced a change, and no step has shown it yet.
         dead: In `observe` mode, the run went non-finite and has not come back.
         tried: How often each action was taken since the last long calm.
+        said: The reasons of the warnings that are given only once.
     """
 
     optimizers: list[OptimizerState] = field(default_factory=list)
@@ -105,11 +107,13 @@ class RunState:
     next_snapshot: int = 0
     next_check: int = 0
     next_contest: int = 0
+    rematch: bool = False
     last_edit: int | None = None
     familiar_loss: float | None = None
     expects_change: bool = False
     dead: bool = False
     tried: dict[str, int] = field(default_factory=dict)
+    said: list[str] = field(default_factory=list)
 
     @property
     def state(self) -> State:
@@ -126,6 +130,7 @@ class RunState:
         return [optimizer.predictor for optimizer in self.optimizers]
 
     def end_experiments(self) -> None:
+        self.rematch = False
         self.incident = self.hold = self.trial = self.history.stash = None
         for optimizer in self.optimizers:
             optimizer.streak = Streak()

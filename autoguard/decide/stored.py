@@ -22,7 +22,7 @@ def _names(*same: str, **renamed: str) -> dict[str, str]:
 
 RUN = _names(
     *("adversarial", "stood_down_until", "calm_since", "next_snapshot", "next_check"),
-    *("next_contest", "last_edit", "familiar_loss", "expects_change", "dead", "tried"),
+    *("next_contest", "last_edit", "familiar_loss", "expects_change", "dead", "tried", "said"),
 )
 BUDGETS = _names("skips", "rollbacks", "cuts", "updates", "furthest")
 ROLLBACK = _names("step", "discarded", "furthest", "repeats", "cuts_are_futile")
@@ -30,13 +30,28 @@ OPTIMIZER = _names("alert_since", "clip_norm", "unusable", "nan_losses")
 CEILING = _names("schedule", "limit", "jumped", "flat")
 GROUP = _names("scheduled", "cap", "peak")
 STATISTICS = _names(
-    *("age", "losses", "norms", "span", "peak_norm", "spikes", "rate", "mobility", "first_size"),
+    *(
+        "age",
+        "losses",
+        "norms",
+        "span",
+        "peak_norm",
+        "spikes",
+        "rate",
+        "mobility",
+        "first_size",
+        "growth",
+        "first_norm",
+        "first_mobility",
+        "rates",
+    ),
 )
 ASSESSMENT = _names(
-    *("age", "has_loss", "latest", "earlier", "untrained", "gain", "signed", "peak_norm"),
-    *("top_rate", "update_size", "risk", "signals"),
+    *("age", "has_loss", "latest", "earlier", "untrained", "gain", "signed", "growth"),
+    *("top_rate", "risk", "signals"),
 )
-LEVEL = _names("loss", "noise", "norm", "rate")
+LEVEL_OF_VERSION_1 = _names("loss", "noise", "norm", "high_norm", "rate")
+LEVEL = {**LEVEL_OF_VERSION_1, **_names("mobility")}
 
 
 def dump(run: RunState) -> Record:
@@ -132,7 +147,7 @@ def from_version_1(old: Mapping[str, Any]) -> Record:
 
 def _optimizer_of_version_1(old: Record) -> OptimizerState:
     base, rates = old["predictor"]["baseline"], old["ceiling"]
-    recent, best = (Level(**_read(base[name], LEVEL)) for name in ("recent", "best"))
+    recent, best = (Level(**_read(base[name], LEVEL_OF_VERSION_1)) for name in ("recent", "best"))
     assessment = Assessment(
         age=base["count"],
         has_loss=bool(base["losses"]),
@@ -143,7 +158,6 @@ def _optimizer_of_version_1(old: Record) -> OptimizerState:
         untrained=base["start_loss"],
         gain=max(base["start_loss"] - best.loss, 0.0),
         signed=base["signed"],
-        peak_norm=base["peak_norm"],
         top_rate=base["top_rate"],
         risk=old["predictor"]["risk"],
     )

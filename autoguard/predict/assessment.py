@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from autoguard.thresholds import DAMAGE, STREAK
+from autoguard.thresholds import DAMAGE, STREAK, WINDOW
 
 
 class Step(Enum):
@@ -24,12 +24,23 @@ class Step(Enum):
 
 
 class Level(NamedTuple):
-    """The medians of a stretch of steps, the noise of its loss, and its last learning rate."""
+    """A stretch of steps.
+
+    Attributes:
+        loss: The median.
+        noise: Its standard deviation.
+        norm: The median gradient norm.
+        high_norm: Its upper quantile, which moves first when norms turn erratic.
+        rate: The last learning rate.
+        mobility: The update size, on the first weights, for each unit of the rate. 0 if unknown.
+    """
 
     loss: float = 0.0
     noise: float = 0.0
     norm: float = 0.0
+    high_norm: float = 0.0
     rate: float = 0.0
+    mobility: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +56,11 @@ class Assessment:
         best: The window with the lowest loss since the last re-baseline.
         untrained: The first loss.
         gain: How far the loss has fallen from it.
-        signed: The loss has been negative, so it may be a surrogate that says nothing of quality.
-        peak_norm: The largest usual gradient norm.
+        signed: The loss was negative from the start, so it may be a surrogate that says nothing of quality.
+        growth: The size of the weights, over their first.
         top_rate: The highest rate at which the loss has been at its best.
-        update_size: Of the last updates, as a share of the first weights. None if not measured.
         risk: The chance that the run, left alone, visibly fails within the risk's horizon.
-        signals: What each signal adds to the log-odds of that.
+        signals: What that is estimated from.
     """
 
     age: int = 0
@@ -62,9 +72,8 @@ class Assessment:
     untrained: float = 0.0
     gain: float = 0.0
     signed: bool = False
-    peak_norm: float = 0.0
+    growth: float = 1.0
     top_rate: float = 0.0
-    update_size: float | None = None
     risk: float = 0.0
     signals: Mapping[str, float] = field(default_factory=dict)
 
@@ -74,15 +83,32 @@ class Assessment:
         return max(self.gain, abs(self.best.loss) / 2, STREAK * self.best.noise)
 
     @property
+    def update_size(self) -> float:
+        """Of the last updates, as a share of the first weights. Zero if it was not measured."""
+        return self.recent.mobility * self.recent.rate
+
+    @property
     def rise(self) -> float:
         return self.recent.loss - self.best.loss
 
     @property
     def is_high(self) -> bool:
         """The loss has risen by more than noise, and by enough to matter."""
-        least, noise = DAMAGE * self.unit, self.best.noise
-        jump = self.latest - self.best.loss
-        return self.rise > max(least, noise) or jump > STREAK * max(least, noise)
+        return self.rise > self._margin or self.latest - self.best.loss > STREAK * self._margin
+
+    @property
+    def has_jumped(self) -> bool:
+        """The last few losses stand far above the window, or in the first steps, above the best."""
+        usual = self.recent.loss if self.age > WINDOW // 2 else self.best.loss + self.unit / 2
+        return self.latest - usual > 2 * self._margin
+
+    @property
+    def has_healed(self) -> bool:
+        return not self.is_high and self.rise < self._margin / 2
+
+    @property
+    def _margin(self) -> float:
+        return max(DAMAGE * self.unit, self.best.noise)
 
     @property
     def is_at_best(self) -> bool:

@@ -23,7 +23,11 @@ class Predictor:
         spikes: Spikes in a row.
         rate: Of the last update, which is the one that the next sample measures.
         mobility: The last update sizes, on the first weights, for each unit of the rate.
+        rates: At the assessments of the last window.
+        first_mobility: What the first update suggests that it will settle at.
         first_size: The size of the sampled weights at the start.
+        growth: Their size now, over that.
+        first_norm: The median gradient norm of the first steps.
         weight_norm: The size of all the weights at the last check, and the age then.
         assessment: Renewed every few steps.
     """
@@ -37,7 +41,11 @@ class Predictor:
     spikes: int = 0
     rate: float = 0.0
     mobility: list[float] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    first_mobility: float = 0.0
     first_size: float = 0.0
+    growth: float = 1.0
+    first_norm: float = 0.0
     weight_norm: tuple[float, int] = (0.0, 0)
     assessment: Assessment = field(default_factory=Assessment)
 
@@ -47,7 +55,7 @@ class Predictor:
             self.norms, self.peak_norm, self.first_size = [], 0.0, 0.0
             self.weight_norm = 0.0, 0
         if seen.update_size is not None and self.rate > 0:
-            self._note_update(seen.update_size, seen.weight_size)
+            self._note_update(seen.update_size, seen.weight_size, seen.proportional)
         if seen.corrupt:
             return Step.CORRUPT
         if seen.weight_norm is not None and self._weights_leapt(seen.weight_norm):
@@ -106,7 +114,7 @@ class Predictor:
         now = self.assessment
         level = now.recent._replace(loss=max(now.recent.loss, now.latest))
         self.span = max(self.span, abs(level.loss))
-        self.assessment = replace(now, best=level)
+        self.assessment = replace(now, best=level, top_rate=max(now.top_rate, level.rate))
 
     def forget_losses(self) -> None:
         self.losses = []
@@ -127,21 +135,25 @@ class Predictor:
         return self.age <= t.PROBATION or self.age % stride == 0
 
     def rate_for(self, update_size: float) -> float:
-        """The rate that gives such updates. By the least sample, as trouble inflates the rest."""
-        least = min(self.mobility, default=0.0)
-        return update_size / least if least else math.inf
+        """The rate that gives such updates to sound weights. Trouble distorts later samples."""
+        mobility = max(self.assessment.best.mobility, self.first_mobility)
+        return update_size / mobility if mobility else math.inf
 
     def _is_span_credible(self, norm: float | None) -> bool:
         """The first losses may lie near zero by chance, so a second sign must back them."""
         steep = norm is None or not norm < t.TIGHT_CLIP * self.peak_norm
         return steep or len(self.losses) >= t.WINDOW or self.rate > self.rate_for(1.0)
 
-    def _note_update(self, size: float, weights: float | None) -> None:
-        # Too high a rate swells the weights, after which the updates look small beside them.
+    def _note_update(self, size: float, weights: float | None, proportional: bool) -> None:
         self.first_size = self.first_size or weights or 0.0
-        growth = max(weights / self.first_size, 1.0) if weights else 1.0
-        if 0 < size * growth < math.inf:
-            self.mobility = [*self.mobility[1 - t.STREAK :], size * growth / self.rate]
+        self.growth = max(weights / self.first_size, 1.0) if weights else 1.0
+        # Too high an adaptive rate swells the weights, beside which its updates then look small.
+        size *= 1.0 if proportional else self.growth
+        if 0 < size < math.inf:
+            self.mobility = [*self.mobility[1 - t.STREAK :], size / self.rate]
+            # An adaptive optimizer's first update is its largest. Momentum builds SGD's up.
+            typical = t.STREAK if proportional else 1 / t.SHORT_WINDOW
+            self.first_mobility = self.first_mobility or typical * self.mobility[0]
 
     def _weights_leapt(self, size: float) -> bool:
         """One huge weight may spoil only the few batches that use it."""
@@ -158,24 +170,32 @@ class Predictor:
         return bool(norms) and norms[0] > self.caution * t.FIRST_SPIKE * stats.median(norms)
 
     def _assess(self) -> None:
-        old, losses, norms = self.assessment, self.losses[-t.WINDOW :], self.norms[-t.WINDOW :]
-        norm = stats.median(norms) if norms else 0.0
-        recent = Level(stats.median(losses or [0.0]), stats.noise(losses), norm, self.rate)
+        old, losses = self.assessment, self.losses[-t.WINDOW :]
+        norms = sorted(self.norms[-t.WINDOW :]) or [0.0]
+        recent = Level(
+            loss=stats.median(losses or [0.0]),
+            noise=stats.noise(losses),
+            norm=stats.median(norms),
+            high_norm=stats.quantile(norms, 0.9),
+            rate=self.rate,
+            mobility=stats.median(self.mobility or [0.0]),
+        )
         untrained = old.untrained
         if losses and self.age <= t.SHORT_WINDOW:
             # The first batch was not checked, and may be an outlier.
             untrained = min(losses[0], recent.loss + t.WILD_SPANS * abs(recent.loss))
-            self.span = 0.0
-        best = self._follow_best(recent)
-        settled = len(losses) > t.SHORT_WINDOW
+            self.span, self.first_norm = 0.0, min(recent.norm, max(self.norms[:2], default=0.0))
+        young = self.age < t.WINDOW
+        best = self._follow_best(recent._replace(mobility=0.0) if young else recent)
         self.span = max(self.span, abs(untrained), abs(best.loss), t.STREAK * best.noise)
-        size = stats.median(self.mobility) * self.rate if self.mobility else None
-        signals = {
-            "norm_growth": stats.decades(recent.norm, best.norm),
-            "loss_variance": stats.decades(recent.noise, best.noise),
-            "update_size": stats.decades(size or 0.0, t.SOUND_UPDATE),
-        }
-        chance, terms = risk.estimate(signals, self.caution)
+        self.rates = [*self.rates[-t.WINDOW // t.STRIDE :], self.rate]
+        settled = len(losses) > t.SHORT_WINDOW
+        # A median lags, so it vouches only for the rate in the middle of its window.
+        proven = self.rates[len(self.rates) // 2] if best.loss == recent.loss else 0.0
+        top_rate = max(old.top_rate, proven)
+        signals = risk.measure(
+            recent, best, max(top_rate, best.rate), self.losses, self.norms, self.rates[0]
+        )
         self.assessment = Assessment(
             age=self.age,
             has_loss=bool(losses),
@@ -185,12 +205,11 @@ class Predictor:
             best=best,
             untrained=untrained,
             gain=max(old.gain, untrained - best.loss) if settled else old.gain,
-            signed=old.signed or min(losses, default=0.0) < 0,
-            peak_norm=self.peak_norm,
-            top_rate=max(old.top_rate, best.rate),
-            update_size=size,
-            risk=chance,
-            signals=terms,
+            signed=old.signed or (self.age <= t.WINDOW and min(losses, default=0.0) < 0),
+            growth=self.growth,
+            top_rate=top_rate,
+            risk=risk.estimate(signals, self.caution) if self.age >= t.WINDOW // 2 else 0.0,
+            signals=signals,
         )
 
     def _follow_best(self, recent: Level) -> Level:
@@ -203,7 +222,7 @@ class Predictor:
         if len(self.losses) == 1 or recent.loss < best.loss:
             return recent
         if len(self.losses) <= t.WINDOW:  # the best so far is the luck of a handful of steps
-            most = math.inf if min(self.losses) < 0 else best.loss / 2
-            noise = min(recent.noise, most)
-            return best._replace(loss=min(recent.loss, best.loss + noise / 4), noise=noise)
+            luck = math.inf if min(self.losses) < 0 else self.losses[0] / 4
+            loss = min(recent.loss, self.losses[0] + min(luck, recent.noise))
+            return best._replace(loss=loss, noise=min(recent.noise, 2 * luck))
         return best if best.norm else best._replace(norm=recent.norm)

@@ -1,6 +1,7 @@
 """Order statistics of short windows. One outlier cannot move them, and they have no scale."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import sub
 
@@ -21,6 +22,14 @@ def noise(values: Sequence[float]) -> float:
     """The standard deviation from step-to-step jumps, which a trend or a shift hardly affects."""
     jumps = list(map(abs, map(sub, values[1:], values)))
     return quantile(jumps, JUMP_QUANTILE) / JUMP_IN_SIGMAS if jumps else 0.0
+
+
+def trend(values: Sequence[float]) -> float:
+    """The Mann-Whitney test of the newer half against the older, from -1 (all lower) to 1."""
+    half = len(values) // 2
+    older, newer = sorted(values[:half]), values[half:]
+    below = sum([bisect_left(older, value) + bisect_right(older, value) for value in newer])
+    return below / (half * len(newer)) - 1 if half else 0.0
 
 
 def decades(value: float, base: float) -> float:
