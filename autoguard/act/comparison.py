@@ -63,11 +63,13 @@ class Comparison:
 
     Attributes:
         running: User code is being run again, and what it tells the guard is to be ignored.
+        watchers: The guard's own objects whose hooks would take a comparison for a step.
         interrupt: A `KeyboardInterrupt` or the like that it raised, for the caller to raise.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, warn: Callable[[str], None]) -> None:
         self.running = False
+        self.watchers: list[Any] = []
         self.interrupt: BaseException | None = None
         self._state, self._ranks, self._warn = state, ranks, warn
         self._with_grad: bool | None = None  # whether the step differentiates; None until known
@@ -163,7 +165,7 @@ class Comparison:
             try:
                 self.running = True
                 if self.interrupt is None:
-                    with _without_trace(self._state, batch, lockstep, with_grad):
+                    with _without_trace(self._state, batch, self.watchers, lockstep, with_grad):
                         loss = fmean(_as_float(part.loss()) for part in batch)
             except counts_as_nan:
                 loss = math.nan
@@ -235,7 +237,11 @@ class _Lockstep:
 
 @contextmanager
 def _without_trace(
-    state: TrainingState, batch: Sequence[Recompute], lockstep: _Lockstep, with_grad: bool
+    state: TrainingState,
+    batch: Sequence[Recompute],
+    watchers: Sequence[Any],
+    lockstep: _Lockstep,
+    with_grad: bool,
 ) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(warnings.catch_warnings())
@@ -249,6 +255,8 @@ def _without_trace(
         changes.keep_random_streams({weight.device for weight in state.weights})
         for model in state.models:
             changes.keep(model)
+        for watcher in watchers:
+            changes.keep(watcher, 0, always_open=True)
         for part in batch:
             changes.keep_what_it_names(part.loss)
             for value in part.touches:
@@ -356,6 +364,8 @@ class _Changes(TorchFunctionMode):
             self.keep(value)
         for value in (*module.parameters(recurse=False), *module.children()):
             self.keep(value)
+        for hook in upstream.pre_hooks(module):  # the guard's own note whether they have ever run
+            self.keep(hook, 0, always_open=True)
         for buffer in module.buffers(recurse=False):
             self.keep(buffer)
             if _storage_of(buffer) and buffer.numel() <= SMALL_BUFFER:

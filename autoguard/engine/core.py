@@ -610,6 +610,7 @@ class Engine:
         if mode != "observe":
             parts = self.monitor, self.scale, self._optional
             self.actuator = Actuator(state, self.config, *parts, self.recorder.warn_once)
+            self.actuator.comparison.watchers.append(self._ids)
             if key is not None:
                 self.actuator.move_snapshots(Plan(snapshot=key), self.policy.history)
                 attempt(Task.SNAPSHOTS, self.actuator.store.finish)

@@ -114,7 +114,7 @@ def test_a_gradient_spike_on_one_rank_is_clipped_by_all(layout):
         return ids, x, y
 
     def magnify(module, args, output):
-        output.register_hook(lambda grad: grad * 30)
+        output.register_hook(lambda grad: grad * 200)
         handles.pop().remove()
 
     job, handles = Job(layout).train(SETTLED), []

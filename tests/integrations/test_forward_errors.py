@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import optim
 
-from autoguard import GuardedOptimizer, TrainingDiverged
-from tests.helpers import Job, actions, finite, first, same, state
+from autoguard import AutoGuard, GuardedOptimizer, TrainingDiverged
+from tests.helpers import Job, Module, actions, finite, first, make_trainer, same, state
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 every_entry = pytest.mark.parametrize("entry", ["closure", "compute_loss", "callback"])
@@ -128,3 +128,19 @@ def test_a_device_side_assert_rises_with_advice(tmp_path):
     with pytest.raises(RuntimeError, match="device-side") as caught:
         run(Job(shape_loss=asserting), "closure", tmp_path)
     assert "CUDA_LAUNCH_BLOCKING" in caught.value.__notes__[0]
+
+
+def test_under_manual_optimization_the_error_rises_with_a_diagnosis_and_a_checkpoint(tmp_path):
+    class Manual(Module):
+        def training_step(self, index):
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(index))
+            self.optimizers().step()
+
+    module = Manual(Job(nan_inputs={9}, shape_loss=validated))
+    module.automatic_optimization = False
+    with pytest.raises(ValueError, match="Expected parameter") as caught:
+        make_trainer(tmp_path, AutoGuard()).fit(module)
+    (saved,) = tmp_path.glob("*.ckpt")
+    assert str(saved) in caught.value.__notes__[0]
+    assert finite(torch.load(saved, weights_only=True)["model"])

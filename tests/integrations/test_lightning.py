@@ -27,6 +27,7 @@ from tests.helpers import (
     actions,
     batch,
     clone,
+    comparing,
     finite,
     first,
     loss_on,
@@ -335,5 +336,8 @@ def test_a_compiled_model_is_not_compiled_again(tmp_path):
 
     module, guard, counter = Compiled(), AutoGuard(), CountingBackend()
     module.model = torch.compile(Lookup(), backend=counter, fullgraph=True)
-    make_trainer(tmp_path, guard).fit(module, range(30))
+    steps = (3, 20) if hasattr(torch.compiler, "set_stance") else ()
+    with comparing(steps) as heard:
+        make_trainer(tmp_path, guard).fit(module, range(30))
+    assert len(heard) == len(steps) and all(heard.values())
     assert actions(guard) == [(12, "skip")] and counter.graphs == 1
