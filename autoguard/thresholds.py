@@ -15,6 +15,7 @@ SPIKE = 15.0  # times the largest usual gradient norm; a change of data can give
 FIRST_SPIKE = 300.0  # the same in the first steps, where zero-initialised layers keep norms tiny
 WILD_SPANS = 10.0  # far worse than an untrained model, so there is nothing to wait for
 OUTLIER_SPANS = 1000.0  # no real data gives such a loss; a hard source stays below it
+WILD_STEPS = 32  # in a row, after which such a loss is the data's; a bad shard ends sooner
 WEIGHT_LEAP = 10.0  # times the size of the weights at the last check
 STREAK = 3  # steps or comparisons in a row; one alone can be a single odd sample
 
@@ -28,7 +29,7 @@ HOLD_STEPS = 6  # fresh batches on old weights: their median is good to half the
 
 # The risk, as a chance of visible failure.
 WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.85
-HORIZON = 100  # steps within which that failure comes
+HORIZON = 150  # steps within which that failure comes
 NORM_WANDER = 1.5  # a factor by which the median norm moves for no reason
 NORM_RUNAWAY = 4.0  # a factor that only a higher loss explains in a healthy run
 TIGHT_CLIP = 3.0  # times the median norm, which few healthy steps pass

@@ -24,9 +24,9 @@ from benchmarks.rescue.pools import draws
 from benchmarks.rescue.scoring import Draw
 
 WEIGHTS = Path(risk.__file__).with_name("risk_weights.json")
-IN_LOGS = ("stall", "untried_rate", "norm_trend", "norm_spread", "loss_variance")
+IN_LOGS = ("stall", "norm_trend", "norm_spread", "loss_variance")
 IN_LOGS += ("norm_growth", "norm_runaway")
-IN_TRAINING = (*IN_LOGS, "update_size", "rising_updates")
+IN_TRAINING = (*IN_LOGS, "rising_updates")
 CANDIDATES = ("gradient_angle", "gradient_over_moment", "layer_growth")
 # Small models seldom fail as large ones do, with a norm that grows or turns erratic at a steady
 # rate. So these weights have floors, chosen on logs of real runs. No weight may be negative.

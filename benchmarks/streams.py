@@ -174,8 +174,9 @@ def main() -> None:
         for name, stream in HEALTHY.items():
             run = Simulation(stream, can_compare, seed).run()
             print(
-                f"  {name:24} {'STOPPED' if run.stop else 'finished'}, {run.lost_share:.3%} of steps "
-                f"lost, {run.rate_share:.2f} of the rate, {run.passes / run.step:.2%} more passes, "
+                f"  {name:24} {'STOPPED' if run.stop else 'finished'}, "
+                f"{run.lost_share:.3%} of steps lost, {run.rate_share:.2f} of the rate, "
+                f"{run.passes / run.step:.2%} more passes, "
                 f"{dict(Counter(decision.action for decision in run.decisions))}"
             )
         for stretch in STRETCHES:

@@ -3,7 +3,7 @@
 from autoguard import thresholds as t
 from autoguard.decide.run_state import LastRollback, OptimizerState, RunState
 from autoguard.decide.snapshot_history import Snapshot
-from autoguard.predict.assessment import Assessment, Step
+from autoguard.predict.assessment import Step
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Predictor
 
@@ -11,7 +11,7 @@ BAD_DATA = ("bad_input", "ids_out_of_range")  # birthplaces that the weights can
 
 
 def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
-    """Whether a lower rate deserves a contest. One that is lost costs steps, so it takes two signs."""
+    """Whether a lower rate deserves a contest. A lost one costs steps, so it takes two signs."""
     now, rate = own.predictor.assessment, own.ceiling.rate
     if now.age < t.WINDOW // 2 or not now.has_loss:
         return False
@@ -23,11 +23,12 @@ def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
         return now.signed or (left > t.CUT and now.latest > t.CUT * now.untrained)
     if now.signed or not stalled or size < t.SLOW_UPDATE:
         return False
-    swollen = now.growth > t.WEIGHT_LEAP and now.age <= t.YOUNG
+    swollen = now.growth > t.WEIGHT_LEAP / (2 if proportional else 1) and now.age <= t.YOUNG
     if swollen or size > t.FAST_UPDATE:
         return left > 2 * t.CUT
     if now.has_learnt:  # the rate has climbed far past the last one that brought progress
-        return t.CUT * rate > now.top_rate and now.rise > now.best.noise / 2
+        slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
+        return t.CUT * rate > now.top_rate and slight and now.age >= 2 * t.WINDOW
     return now.is_untrained and now.recent.norm < t.CONTEST_CUT * own.predictor.first_norm
 
 
@@ -75,7 +76,7 @@ def loss_measures_quality(run: RunState, own: OptimizerState) -> bool:
 def recent_rollback(run: RunState, step: int) -> LastRollback | None:
     """The last one, if this may be the same trouble."""
     last = run.last_rollback
-    if last is None or step - last.step > max(t.FORGIVE_STEPS, 2 * last.discarded):
+    if last is None or step - last.step > max(t.FORGIVE_STEPS, 2 * last.took):
         return None
     return last
 
@@ -93,7 +94,7 @@ def cut_was_futile(run: RunState, own: OptimizerState, step: int) -> bool:
     if last is None or last.uncut is None:
         return False
     small = own.ceiling.rate < own.predictor.rate_for(t.CUT * t.SOUND_UPDATE) < float("inf")
-    return small and step - last.step <= t.RATE_RISE * last.discarded and bool(last.discarded)
+    return small and step - last.step <= t.RATE_RISE * last.took and bool(last.took)
 
 
 def rate_to_cut_to(own: OptimizerState) -> float:

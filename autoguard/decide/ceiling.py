@@ -35,7 +35,6 @@ class Ceiling:
         schedule: The scheduled rates at the last step.
         rate: The effective rate of the fastest group.
         scales: What to multiply each group's rate by; empty if nothing is lowered.
-        limit: How far the cap may be raised before the cut is old enough to be forgiven.
         jumped: The schedule rose abruptly, and has not come back.
         flat: It was the same at the last two steps.
         resumed: It has not been seen since a checkpoint was loaded.
@@ -45,7 +44,6 @@ class Ceiling:
     schedule: list[float] = field(default_factory=list)
     rate: float = 0.0
     scales: list[float] = field(default_factory=list)
-    limit: float = 0.0
     jumped: bool = False
     flat: bool = False
     resumed: bool = False
@@ -77,7 +75,6 @@ class Ceiling:
         """Brings the fastest group down to this rate."""
         # A deep cut is for the group that was far too fast. The others lose only a mild one.
         factor = max(to / self.rate, CUT)
-        self.limit = to if self.jumped else max(to, CUT * self.rate)
         for group in self.groups:
             rate = group.scheduled * group.scale
             group.cap, group.peak = min(to, rate * factor) if rate > 0 else to, group.scheduled
@@ -86,7 +83,6 @@ class Ceiling:
     def raise_cap(self, factor: float) -> None:
         for group in self.groups:
             group.cap = group.cap and group.cap * factor
-        self.limit = max(self.limit, self.cap or 0.0)
         if all(group.cap is None or group.cap >= group.peak for group in self.groups):
             self.lift()
         self.refresh()
@@ -100,7 +96,6 @@ class Ceiling:
         """Takes back the cuts made since `earlier` was copied."""
         for group, old in zip(self.groups, earlier.groups, strict=False):
             group.cap, group.peak = old.cap, max(old.peak, group.peak)
-        self.limit = earlier.limit
         self.refresh()
 
     def copy(self) -> "Ceiling":

@@ -1,5 +1,6 @@
 """Statistics raise suspicion, and these decide: are the weights damaged, and did a remedy help?"""
 
+import math
 from dataclasses import dataclass, field
 
 from autoguard import thresholds as t
@@ -157,7 +158,8 @@ class Trial:
 
     def note(self, live: float, rival: float) -> None:
         unit = max(self.rival.unit, abs(rival) / 2)
-        self.leads.append((rival - live) / unit if unit else 0.0)
+        lead = (rival - live) / unit if unit else 0.0
+        self.leads.append(lead if math.isfinite(lead) else float(math.isfinite(live)))
 
     @property
     def lead(self) -> float:

@@ -30,8 +30,6 @@ STEP_REASONS = {
 SIGNALS = {
     "rising_updates": "the updates are large and the learning rate is still rising",
     "stall": "the loss has stopped falling while the learning rate rises",
-    "untried_rate": "the learning rate is above any that has worked",
-    "update_size": "the updates are large",
     "norm_trend": "the gradient norm is rising",
     "norm_spread": "the gradient norm has turned erratic",
     "norm_growth": "the gradient norm has grown while the loss has not fallen",

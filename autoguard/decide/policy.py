@@ -1,26 +1,23 @@
 """Turns each observation into findings, and answers each as the ladder says."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import causes, messages, stored
-from autoguard.decide.experiments import Hold
-from autoguard.decide.ladder import IN_STOP_MODE, REMEDIES, Finding, Remedy, State
-from autoguard.decide.plan import LIVE, Plan
+from autoguard.decide import causes, findings, messages, stored
+from autoguard.decide.ladder import IN_STOP_MODE, REMEDIES, Finding, Remedy
+from autoguard.decide.plan import Plan
 from autoguard.decide.remedies import Remedies
-from autoguard.decide.run_state import Alert, OptimizerState, RunState, Streak
+from autoguard.decide.run_state import OptimizerState, RunState
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
 from autoguard.predict.assessment import Step
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Predictor
 
 HEAVY = frozenset({"lower_lr", "rollback", "stop"})
-BAD_STEPS = (Step.WILD, Step.OUTLIER, Step.NON_FINITE)
-BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
 # These come with their words, from the remedy that ran into them.
 ALREADY_EXPLAINED = (Finding.FAULT_PERSISTS, Finding.NO_CURE)
 
@@ -46,35 +43,26 @@ class Policy:
     def decide(self, seen: Observation) -> Plan:
         last = self._step.seen
         self._step = step = self._open(seen)
-        if seen.optimizer != last.optimizer and last.loss is not None and seen.loss is not None:
-            self.run.adversarial |= abs(seen.loss - last.loss) > 0
+        if self.run.adversarial is None and seen.optimizer != last.optimizer:
+            difference = math.nan if None in (seen.loss, last.loss) else seen.loss - last.loss  # type: ignore[operator]
+            self.run.adversarial = bool(difference) if math.isfinite(difference) else None
         if self.run.dead and not seen.is_finite:
             return step.plan
         self.run.dead = False
         self._remark()
         hold = self.run.hold
-        self._findings = self._find_in_step() if hold is None else self._find_in_hold(hold)
+        self._findings = findings.in_step(step) if hold is None else findings.in_hold(step, hold)
         return self._answer()
 
     def hear(self, losses: Mapping[int, float] | None) -> Plan:
         """The batch's loss on each of `plan.compare`; None if it could not be had."""
-        step, run = self._step, self.run
+        step = self._step
         old_key, step.plan.compare = step.plan.compare[-1], ()
         if losses is None:
             step.seen.can_compare = False
             finding = step.compare()
-        elif (streak := step.own.streak).steps:
-            streak.old_weights_pass = self._is_ordinary(losses[old_key])
-            finding = Finding.DAMAGED if streak.old_weights_pass else None
-        elif not math.isfinite(losses[LIVE] - losses[old_key]):
-            finding = None
-        elif run.trial is not None:
-            run.trial.note(losses[LIVE], losses[old_key])
-            finding = run.trial.weigh(step.seen.step)
         else:
-            assert run.incident is not None
-            run.incident.note(losses[LIVE], losses[old_key], step.now)
-            finding = run.incident.weigh(step.seen.step, step.now)
+            finding = findings.in_comparison(step, losses, old_key)
         self._findings[:0] = [] if finding is None else [finding]
         return self._answer()
 
@@ -151,6 +139,7 @@ class Policy:
         remedies = self._between_steps(step, "expected_change", reason)
         self._settle_experiment(remedies)
         self.run.end_experiments()
+        self.run.history.go_back_to(None)
         self.run.expects_change = True
         remedies.reason = "expected_change"
         message = f"a change was announced ({reason}); what follows is the new normal"
@@ -170,18 +159,13 @@ class Policy:
         remedies = self._between_steps(step, "run_ended", "the run ended with damaged weights")
         if not self._settle_experiment(remedies) and (better := self._better()) is not None:
             remedies.restore_for_good(better)
-        now = self._lead.predictor.assessment
+        now = self.run.lead.predictor.assessment
         judged = now.has_loss and now.age >= t.YOUNG and not (now.signed or self.run.adversarial)
         stuck = now.untrained - now.recent.loss < t.CLEAR_WIN * abs(now.untrained)
-        if (
-            judged
-            and stuck
-            and not now.has_learnt
-            and not {"not_learning", "data_changed"} & set(self.run.said)
-        ):
-            self._explain(remedies, Finding.NOT_LEARNING)
+        comparable = "data_changed" not in self.run.said and not now.has_learnt
+        if judged and stuck and comparable and self.run.first_time(Finding.NOT_LEARNING.value):
+            remedies.explain(Finding.NOT_LEARNING)
             remedies.note("warn", remedies.why, notice=True)
-            self.run.said.append("not_learning")
         return self._as_mode_allows(remedies)
 
     def vouched(self, for_validation: bool = False) -> int | None:
@@ -204,188 +188,23 @@ class Policy:
         budgets = replace(run.budgets, updates=better.updates)
         return stored.dump(replace(run, optimizers=optimizers, budgets=budgets))
 
-    # From an observation to findings.
-
-    def _find_in_step(self) -> list[Finding]:
-        step, run = self._step, self.run
-        seen, own, predictor = step.seen, step.own, step.own.predictor
-        if run.expects_change and seen.is_finite and not seen.corrupt:
-            self._begin_anew()
-        step.kind = kind = predictor.screen(seen)
-        if kind in BAD_STATE:
-            return [Finding.CORRUPT]
-        empty = kind is Step.NAN_LOSS and not seen.grad_norm
-        if seen.overflow or empty or (own.unusable and kind is Step.NON_FINITE):
-            own.unusable += 1
-            if own.unusable > t.LONGEST_STREAK:
-                return [self._give_up_on_unusable(empty)]
-        else:
-            own.unusable = 0
-        own.nan_losses = own.nan_losses + 1 if kind is Step.NAN_LOSS else 0
-        if kind in BAD_STEPS:
-            return self._find_in_bad_step()
-        if kind is Step.OVERFLOW:
-            return [Finding.OVERFLOW]
-        findings = [Finding.NAN_LOSS] if empty or own.nan_losses == 1 else []
-        if own.streak.steps:
-            own.streak = Streak()
-        if seen.edited and self._is_deliberate_edit():
-            return [*findings, Finding.EDITED]
-        return findings + self._learn()
-
-    def _find_in_bad_step(self) -> list[Finding]:
-        step = self._step
-        seen, streak, predictor = step.seen, step.own.streak, step.own.predictor
-        streak.steps += 1
-        streak.blown_up |= predictor.spans(seen.loss or 0.0) > 1 and seen.loss != math.inf
-        if streak.old_weights_pass:  # in a hold; and the live ones fail again after it
-            return [Finding.DAMAGED]
-        findings = []
-        if streak.steps == t.STREAK and seen.origin not in causes.BAD_DATA:
-            findings.append(Finding.BAD_STREAK)
-        if step.kind is not Step.NON_FINITE and streak.steps > t.WINDOW + t.PROBATION:
-            return (
-                [Finding.DATA_CHANGED, Finding.OVERFLOW]
-                if seen.overflow
-                else [Finding.DATA_CHANGED]
-            )
-        if step.kind is not Step.WILD:
-            return [*findings, Finding.BAD_BATCH]
-        if seen.overflow:
-            return [*findings, Finding.OVERFLOW]
-        return [*findings, Finding.SPIKE] if predictor.is_spike(seen.grad_norm) else findings
-
-    def _find_in_hold(self, hold: Hold) -> list[Finding]:
-        step = self._step
-        seen, step.plan.update = step.seen, False
-        if seen.corrupt:
-            step.kind = Step.CORRUPT
-            return [Finding.CORRUPT]
-        if seen.edited:
-            return [Finding.HELD_ENOUGH]
-        if seen.optimizer != hold.optimizer:
-            return []
-        kind = step.own.predictor.judge(seen.loss, seen.grad_norm, seen.overflow)
-        hold.steps -= 1
-        hold.failed = kind in BAD_STEPS or not self._is_ordinary(seen.loss)
-        if seen.loss is not None and math.isfinite(seen.loss):
-            hold.losses.append(seen.loss)
-        return [] if hold.steps else [Finding.HELD_ENOUGH]
-
-    def _learn(self) -> list[Finding]:
-        step = self._step
-        seen, own = step.seen, step.own
-        limit = own.clip_norm or math.inf
-        findings = (
-            [Finding.SPIKE] if step.kind is Step.SPIKE or (seen.grad_norm or 0) > limit else []
-        )
-        if own.predictor.accept(seen.loss, seen.grad_norm, own.ceiling.rate):
-            findings += self._find_in_statistics()
-        return findings
-
-    def _find_in_statistics(self) -> Iterator[Finding]:
-        run, own, now, at = self.run, self._step.own, self._step.now, self._step.seen.step
-        if run.stood_down_until is not None and at >= run.stood_down_until:
-            run.stood_down_until = None
-            own.predictor.rebaseline()
-        if own is not self._lead:
-            return
-        if self._is_cut_old(own):
-            yield Finding.CALM
-        if run.adversarial:
-            return
-        rematch = run.rematch and now.age >= t.WINDOW + t.PROBATION
-        if at >= run.next_contest and (
-            rematch or causes.is_too_fast(own, self._step.seen.proportional)
-        ):
-            yield Finding.TOO_FAST
-        if (risk := self._find_in_risk()) is not None:
-            yield risk
-        if run.trial is not None:
-            if run.trial.is_due(at):
-                yield Finding.CHECK_DUE
-        elif run.incident is None:
-            if now.is_high and now.age > t.SHORT_WINDOW:
-                yield Finding.HIGH_LOSS
-        elif now.has_healed:
-            yield Finding.HEALED
-        elif run.incident.is_due(at, now):
-            run.next_check = at + run.incident.patience // 2
-            yield Finding.CHECK_DUE
-
-    def _find_in_risk(self) -> Finding | None:
-        own, now = self._step.own, self._step.now
-        waited = self._step.seen.step - own.alert_since
-        if own.alert is Alert.CALM:
-            return Finding.RISK_RISING if now.risk >= t.WARN_RISK else None
-        if now.risk < t.WARN_RISK / 2:
-            return Finding.RISK_PASSED if waited >= t.WINDOW else None
-        if now.age < 2 * t.WINDOW:
-            return None  # the first steps of any run are rough
-        if own.alert is Alert.WARNED:
-            return (
-                Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
-            )
-        due = waited >= t.STRIDE and self._step.seen.step >= self.run.next_contest
-        if (
-            not due
-            or now.risk < t.CUT_RISK
-            or (now.has_loss and not now.has_learnt and now.is_untrained)
-        ):
-            return None
-        # A lower rate alone will do while the weights are still sound.
-        sound = now.has_healed and now.update_size < t.FAST_UPDATE / 2
-        return Finding.RISK_LASTING if sound or not now.update_size else Finding.TOO_FAST
-
-    def _is_cut_old(self, own: OptimizerState) -> bool:
-        """A deep cut is a guess, and is eased soon. Any cut is forgiven in time."""
-        run, now, cap = self.run, own.predictor.assessment, own.ceiling.cap
-        calm = self._step.seen.step - run.calm_since
-        took = run.last_rollback.discarded if run.last_rollback else 0  # for the trouble to come
-        forgiven = calm >= max(t.FORGIVE_STEPS, t.FORGIVE_SHARE * now.age, t.STREAK * took)
-        if forgiven and run.tried and not run.budgets.recent_skips(self._step.seen.step):
-            run.tried.clear()
-        if cap is None or own.alert or not own.ceiling.scales:
-            return False
-        room = own.predictor.rate_for(t.SOUND_UPDATE) / (2 * cap)
-        guessed = 2 * cap <= own.ceiling.limit and calm >= t.WINDOW and now.has_learnt
-        return (guessed and 1 <= room < math.inf) or (forgiven and room >= 1 / 2)
-
-    def _is_deliberate_edit(self) -> bool:
-        """Edits that keep coming, such as a clamp, are part of the training."""
-        run, seen, now = self.run, self._step.seen, self._step.now
-        gap = math.inf if run.last_edit is None else seen.step - run.last_edit
-        run.last_edit = seen.step
-        jumped = (seen.loss or 0.0) - now.recent.loss > t.STREAK * now.recent.noise
-        return gap > 2 * t.PROBATION or (jumped and gap > len(run.optimizers))
-
-    def _is_ordinary(self, loss: float | None) -> bool:
-        return loss is None or self._step.own.predictor.spans(loss) <= 1
-
-    def _give_up_on_unusable(self, empty: bool) -> Finding:
-        step = self._step
-        step.own.streak = Streak()  # it holds only the last part of this run of steps
-        self._explain(step, Finding.NAN_LOSS if empty else Finding.BAD_BATCH)
-        why = f"{step.why} for {step.own.unusable} steps in a row"
-        return step.give_up("no_usable_steps", why, "no_targets" if empty else None)
-
     # From findings to a plan.
 
     def _answer(self) -> Plan:
-        step, findings = self._step, self._findings
+        step, queue = self._step, self._findings
         plan = step.plan
-        while findings and not plan.compare:
-            finding = findings.pop(0)
+        while queue and not plan.compare:
+            finding = queue.pop(0)
             if (remedy := self._remedy(finding)) is None:
                 continue
             if finding not in ALREADY_EXPLAINED:
-                self._explain(step, finding)
+                step.explain(finding)
             if remedy is Remedy.STOP and finding is not Finding.FAULT_PERSISTS:
                 step.cause = self._cause_in_stop_mode()
             found = getattr(step, remedy.value)()
             if plan.restore is not None or plan.stop is not None:
-                findings.clear()  # they were about weights that are gone
-            findings[:0] = [] if found is None else [found]
+                queue.clear()  # they were about weights that are gone
+            queue[:0] = [] if found is None else [found]
         if plan.compare:
             return plan
         if plan.update:
@@ -421,8 +240,8 @@ class Policy:
         if sound and snapshot is not None and step.plan.snapshot is None:
             snapshot.probation -= 1
             if not snapshot.probation:
-                now = self._lead.predictor.assessment
-                run.history.trust(snapshot, good=run.adversarial or now.is_at_best)
+                now = self.run.lead.predictor.assessment
+                run.history.trust(snapshot, good=bool(run.adversarial) or now.is_at_best)
         elif sound and snapshot is None and run.budgets.updates + 1 >= run.next_snapshot:
             step.take_snapshot()
         run.budgets.advance()
@@ -436,21 +255,10 @@ class Policy:
             held = f"a cut from before the resume is in force: it has {messages.cut(ceiling)}"
             step.note("warn", f"{held}. lift_cut() ends it", notice=True)
         self._resumed = False
-        if ceiling.scales and min(ceiling.schedule) < 0 and "negative_lr" not in self.run.said:
+        if ceiling.scales and min(ceiling.schedule) < 0 and self.run.first_time("negative_lr"):
             step.reason = "negative_lr"
-            self.run.said.append(step.reason)
             what = f"the learning rate is negative ({min(ceiling.schedule):.3g})"
             step.note("warn", f"{what}, as when a decay is stepped past its end; held it at zero")
-
-    def _begin_anew(self) -> None:
-        """The announced change is here. No rollback goes back across it."""
-        run, step = self.run, self._step
-        run.expects_change, run.last_edit = False, step.seen.step
-        run.history.go_back_to(None)
-        for predictor in run.predictors:
-            predictor.forget_levels()
-        if (snapshot := step.take_snapshot()) is not None:
-            snapshot.after_edit = True
 
     def _set_aside(self) -> Snapshot | None:
         """The live state that an experiment has replaced, for as long as it is the better one."""
@@ -467,11 +275,9 @@ class Policy:
             return None
         if streak.blown_up and streak.steps > 1 and streak.old_weights_pass is not False:
             return causes.last_sound(run, 0, self._step.seen.step - streak.steps, None)
-        own = self._lead
-        shown = run.state is State.WATCHING and run.incident is not None
-        if shown and run.incident.shows_damage(own.predictor.assessment):  # type: ignore[union-attr]
-            return run.history.best() if causes.loss_measures_quality(run, own) else None
-        return None
+        if run.incident is None or not run.incident.shows_damage(run.lead.predictor.assessment):
+            return None
+        return run.history.best() if causes.loss_measures_quality(run, run.lead) else None
 
     def _settle_experiment(self, remedies: Remedies) -> bool:
         if self._set_aside() is None:
@@ -491,12 +297,8 @@ class Policy:
             return "learning_rate"
         return "outlying_batches" if kind is Step.OUTLIER else "unknown"
 
-    def _explain(self, remedies: Remedies, finding: Finding) -> None:
-        words = messages.explain(finding, remedies.kind, remedies.seen, self.run)
-        remedies.reason, remedies.why = words
-
     def _between_steps(self, step: int, reason: str, why: str) -> Remedies:
-        seen = Observation(step, None, None, optimizer=self.run.optimizers.index(self._lead))
+        seen = Observation(step, None, None, optimizer=self.run.optimizers.index(self.run.lead))
         remedies = Remedies(self._config, self.run, seen)
         remedies.reason, remedies.why = reason, why
         return remedies
@@ -511,9 +313,3 @@ class Policy:
         while len(self.run.optimizers) <= index:
             self.run.optimizers.append(OptimizerState(Predictor(self._caution)))
         return self.run.optimizers[index]
-
-    @property
-    def _lead(self) -> OptimizerState:
-        """Where optimizers share one loss, the first that is given it speaks for all."""
-        optimizers = self.run.optimizers
-        return next((o for o in optimizers if o.predictor.assessment.has_loss), optimizers[0])

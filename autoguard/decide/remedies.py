@@ -91,7 +91,8 @@ class Remedies:
         now, step, patience = self.now, self.seen.step, t.patience(self.now.age)
         sudden = now.has_jumped
         # A jump is looked at promptly, so that a checkpoint in the meantime gets the best weights.
-        first = max(step, self.run.next_check) if sudden else step + patience // 2
+        urgent = sudden or now.risk >= t.WARN_RISK
+        first = max(step, self.run.next_check) if urgent else step + patience // 2
         self.run.incident = Incident(step, patience, first, sudden)
 
     def stop_watching(self) -> None:
@@ -101,9 +102,9 @@ class Remedies:
         """Sets the live weights against older ones: on this batch, or else on the next few."""
         run, streak = self.run, self.own.streak
         testing = run.trial is not None and not streak.steps
-        if self.now.signed and run.incident is not None and not streak.steps:
-            if not causes.loss_measures_quality(run, self.own):
-                return Finding.DATA_CHANGED
+        watching = run.trial is None and not streak.steps
+        if watching and self.now.signed and not causes.loss_measures_quality(run, self.own):
+            return Finding.DATA_CHANGED
         other = run.history.stash if testing else self._reference()
         if other is not None and self.seen.can_compare:
             self.plan.compare = (other.key,) if streak.steps else (LIVE, other.key)
@@ -148,6 +149,7 @@ class Remedies:
         new = self.seen.loss if streak.steps else now.recent.loss
         if streak.steps:
             self.own.predictor.forget_levels()
+            run.history.leave_best_behind()
         else:
             self.own.predictor.rebaseline()
         run.incident, run.next_check = None, self.seen.step + t.patience(now.age)
@@ -155,24 +157,29 @@ class Remedies:
         run.next_snapshot = run.budgets.updates
         moved = f"the loss moved from {number(now.best.loss)} to {number(new or 0.0)}"
         message = f"{moved}, and nothing shows the weights to be the cause; took that as normal"
-        run.said += ["data_changed"] * ("data_changed" not in run.said)
+        run.first_time("data_changed")
         self.reason = "data_changed"
         self.note("rebaseline", message, old_loss=now.best.loss)
 
     def accept_edit(self) -> None:
         """What the user did to the weights stays. It is confirmed when its snapshot is trusted."""
-        now, loss, trial = self.now, self.seen.loss, self.run.trial
-        if trial is not None and trial.is_contest and trial.lead <= 0:
-            self._uncut(trial.ceilings, "the weights were changed before the lower rate had won")
-        self.run.end_experiments()
-        if loss is not None and loss - now.recent.loss > t.STREAK * now.recent.noise:
-            moved = f"the loss moved from {number(now.recent.loss)} to {number(loss)}"
-            self.reason = Finding.EDITED.value
+        run, now, loss = self.run, self.now, self.seen.loss
+        self.reason = Finding.EDITED.value
+        # Edits that recur and leave the loss alone, such as a swap for validation, end no history.
+        matters = now.stands_out(loss) or run.first_time(self.reason)
+        if matters:
+            if run.trial is not None and run.trial.is_contest and run.trial.lead <= 0:
+                self._uncut(run.trial.ceilings, "the weights were changed before the cut had won")
+            run.end_experiments()
+        if now.stands_out(loss):
+            moved = f"the loss moved from {number(now.recent.loss)} to {number(loss or 0.0)}"
             message = f"the weights were changed outside the optimizer and {moved}; kept the change"
+            self.reason = Finding.EDITED.value
             self.note("rebaseline", message, old_loss=now.best.loss, notice=True)
             self.own.predictor.forget_losses()
+        unconfirmed = run.history.on_probation()
         if (snapshot := self.take_snapshot()) is not None:
-            snapshot.after_edit = True
+            snapshot.after_edit = matters or bool(unconfirmed and unconfirmed.after_edit)
 
     # For a rising risk.
 
@@ -189,12 +196,10 @@ class Remedies:
             self.own.clip_norm, self.reason = None, "calm"
             self.note("relax", "the risk has passed; lifted the clip norm")
 
-    def lower_rate(self) -> Finding | None:
-        if not self._can_cut:
-            return Finding.NO_CURE
-        self._open_trial(None, is_contest=False)
-        self._cut(causes.rate_to_cut_to(self.own))
-        return None
+    def lower_rate(self) -> None:
+        if self._can_cut:
+            self._open_trial(None, is_contest=False)
+            self._cut(causes.rate_to_cut_to(self.own))
 
     def raise_rate(self) -> None:
         calm, self.run.calm_since = self.seen.step - self.run.calm_since, self.seen.step
@@ -209,6 +214,8 @@ class Remedies:
     def roll_back(self) -> Finding | None:
         run, own, step, config = self.run, self.own, self.seen.step, self.config
         plain = self.kind in PLAIN_FAULTS
+        if not plain and run.stood_down_until is not None:
+            return None
         if not plain and not causes.loss_measures_quality(run, own):
             return Finding.DATA_CHANGED
         bug, repeats = causes.is_bug(self.kind, self.seen, own), causes.repeats(run, step)
@@ -229,16 +236,15 @@ class Remedies:
         if run.budgets.rollbacks > config.max_rollbacks - 1:
             return self._exhausted("rollback_budget", f"{self.why}, and the rollbacks are spent")
         if rate is not None and not self._can_cut:
-            return self._exhausted(
-                "cut_budget", f"{self.why}, and the learning-rate cuts are spent"
-            )
-        discarded, uncut = run.budgets.updates - target.updates, self._ceilings() if cut else None
+            return self._exhausted("cut_budget", f"{self.why}, and the rate cuts are spent")
+        took = max(run.budgets.updates - target.updates, step - last.step if last else 0)
+        uncut = self._ceilings() if cut else None
         run.end_experiments()
         if not plain:
             self._open_trial(target, is_contest=False)
         self._restore(target)
         run.last_rollback = LastRollback(
-            step, discarded, run.budgets.furthest, repeats + 1, uncut, cleared
+            step, took, run.budgets.furthest, repeats + 1, uncut, cleared
         )
         if rate is not None:
             self.why = "the rate is the likely cause"
@@ -267,7 +273,7 @@ class Remedies:
             self._open_trial(target, is_contest=True)
             if run.trial is not None:
                 run.trial.is_rematch = rematch
-        else:  # the challenger is too fast as well, and the next one meets the same rival
+        else:  # the challenger is too fast too, and the next meets the same rival
             run.trial.ends += self.seen.step - run.trial.since
             run.trial.since, run.trial.leads = self.seen.step, []
         self._restore(target)
@@ -276,7 +282,7 @@ class Remedies:
         return None
 
     def keep(self) -> None:
-        """A lower rate that has saved a run from not learning may have a still lower one to beat."""
+        """A rate that has saved a run from not learning may have a still lower one to beat."""
         run, trial = self.run, self.run.trial
         assert trial is not None
         run.trial = run.history.stash = None
@@ -304,7 +310,7 @@ class Remedies:
 
     def stand_down(self) -> None:
         run, step = self.run, self.seen.step
-        run.end_experiments()
+        run.trial = run.history.stash = None
         run.stood_down_until, self.reason = step + max(step, t.FORGIVE_STEPS), "stood_down"
         until = f"until step {run.stood_down_until}, only absurd and non-finite steps are answered"
         self.note("warn", f"{self.why}. No remedy is left, but the run is finite: {until}")
@@ -325,6 +331,9 @@ class Remedies:
         self.start_afresh(best.updates if best else run.budgets.updates)
 
     # What the remedies share.
+
+    def explain(self, finding: Finding) -> None:
+        self.reason, self.why = messages.explain(finding, self.kind, self.seen, self.run)
 
     def give_up(self, reason: str, why: str, cause: str | None = None) -> Finding:
         self.reason, self.why, self.cause = reason, why, cause
@@ -406,7 +415,7 @@ class Remedies:
                 None,
             )
             return Finding.DAMAGED if incident.exceeds(damage, now) else None
-        if not incident.is_lasting(now):
+        if not incident.is_lasting(now) or self.run.stood_down_until is not None:
             return None
         seen_before = familiar is not None and now.recent.loss <= familiar + abs(familiar) / 2
         harmless = seen_before and not causes.has_second_sign(self.run, self.own)

@@ -40,7 +40,7 @@ class OptimizerState:
     Attributes:
         alert_since: The step of the last change of the alert.
         clip_norm: The tightened clip norm, if there is one.
-        unusable: Overflows or batches with no targets, in a row. Each is harmless, but not for ever.
+        unusable: Overflows or batches with no targets, in a row. A few are harmless.
         nan_losses: Non-finite losses with finite gradients, in a row.
     """
 
@@ -59,7 +59,7 @@ class LastRollback:
     """What the next rollback must know of the one before.
 
     Attributes:
-        discarded: The updates that it threw away, which is how long the trouble took to come.
+        took: The steps that the trouble took to come.
         furthest: How far the run had come.
         repeats: Rollbacks in a row, with no progress between them.
         uncut: The rates before its cut, if it made one.
@@ -67,7 +67,7 @@ class LastRollback:
     """
 
     step: int
-    discarded: int
+    took: int
     furthest: int
     repeats: int
     uncut: list[Ceiling] | None = None
@@ -80,6 +80,7 @@ class RunState:
 
     Attributes:
         adversarial: The optimizers have different losses, which may rise in a healthy run.
+            None until two of them have been given one.
         stood_down_until: A step.
         calm_since: The step of the last heavy remedy, or of the last rise of a cap.
         next_snapshot: The count of updates at which one is due.
@@ -91,7 +92,7 @@ class RunState:
         expects_change: The user has announced a change, and no step has shown it yet.
         dead: In `observe` mode, the run went non-finite and has not come back.
         tried: How often each action was taken since the last long calm.
-        said: The reasons of the warnings that are given only once.
+        said: What has happened at least once, of the things that count only the first time.
     """
 
     optimizers: list[OptimizerState] = field(default_factory=list)
@@ -101,7 +102,7 @@ class RunState:
     hold: Hold | None = None
     trial: Trial | None = None
     last_rollback: LastRollback | None = None
-    adversarial: bool = False
+    adversarial: bool | None = None
     stood_down_until: int | None = None
     calm_since: int = 0
     next_snapshot: int = 0
@@ -128,6 +129,19 @@ class RunState:
     @property
     def predictors(self) -> list[Predictor]:
         return [optimizer.predictor for optimizer in self.optimizers]
+
+    @property
+    def lead(self) -> OptimizerState:
+        """Where optimizers share one loss, the first that is given it speaks for all."""
+        for optimizer in self.optimizers:
+            if optimizer.predictor.assessment.has_loss:
+                return optimizer
+        return self.optimizers[0]
+
+    def first_time(self, event: str) -> bool:
+        if is_new := event not in self.said:
+            self.said.append(event)
+        return is_new
 
     def end_experiments(self) -> None:
         self.rematch = False

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from autoguard.predict.predictor import Predictor
-from autoguard.thresholds import SLOTS
+from autoguard.thresholds import FORGIVE_STEPS, SLOTS
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +18,7 @@ class Snapshot:
         predictors: The statistics as they were, for each optimizer.
         probation: The steps with no fault that it still needs to be trusted.
         good: The loss was at its best around it.
-        after_edit: The user had just changed the weights. Once it is trusted, none before it is used.
+        after_edit: The user had just changed the weights. Once trusted, it replaces the rest.
         abandoned: The run has left it behind. It is kept for a stop, as the best so far.
     """
 
@@ -76,11 +76,15 @@ class SnapshotHistory:
         return Snapshot(self.last_key, step, updates, [each.copy() for each in predictors])
 
     def trust(self, snapshot: Snapshot, good: bool) -> None:
-        snapshot.good = good or snapshot.after_edit
+        snapshot.good = good
         if snapshot.after_edit:
-            self.snapshots = [snapshot]
+            self.trust_alone(snapshot)
         elif good:
             self.snapshots = [s for s in self.snapshots if not _is_surpassed(s, snapshot)]
+
+    def trust_alone(self, snapshot: Snapshot) -> None:
+        """The history begins anew with it."""
+        snapshot.good, self.snapshots = True, [snapshot]
 
     def go_back_to(self, target: Snapshot | None) -> None:
         """Forgets all that came after it, except the best. With None, nothing stays usable."""
@@ -88,6 +92,11 @@ class SnapshotHistory:
         if best is not None and best.step > step:
             best.abandoned = True
         self.snapshots = [each for each in self.snapshots if each.step <= step or each is best]
+
+    def leave_best_behind(self) -> None:
+        """The run goes on at a level that says nothing of its weights."""
+        if (best := self.best_ever()) is not None and len(self.usable()) > 1:
+            best.abandoned = True
 
     def bring_back(self, stash: Snapshot) -> None:
         """A rollback is undone. What the run made since then is forgotten."""
@@ -128,4 +137,4 @@ def _is_surpassed(old: Snapshot, new: Snapshot) -> bool:
     if not old.abandoned:
         return False
     before, now = (each.predictors[0].assessment.recent.loss for each in (old, new))
-    return now <= before or new.updates > 2 * old.updates
+    return now <= before or new.updates > old.updates + max(old.updates, FORGIVE_STEPS)

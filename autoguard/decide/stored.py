@@ -25,9 +25,9 @@ RUN = _names(
     *("next_contest", "last_edit", "familiar_loss", "expects_change", "dead", "tried", "said"),
 )
 BUDGETS = _names("skips", "rollbacks", "cuts", "updates", "furthest")
-ROLLBACK = _names("step", "discarded", "furthest", "repeats", "cuts_are_futile")
+ROLLBACK = _names("step", "took", "furthest", "repeats", "cuts_are_futile")
 OPTIMIZER = _names("alert_since", "clip_norm", "unusable", "nan_losses")
-CEILING = _names("schedule", "limit", "jumped", "flat")
+CEILING = _names("schedule", "jumped", "flat")
 GROUP = _names("scheduled", "cap", "peak")
 STATISTICS = _names(
     *(
@@ -130,13 +130,13 @@ def from_version_1(old: Mapping[str, Any]) -> Record:
         budgets=Budgets(
             *(spent[key] for key in ("skips", "rollbacks", "cuts", "depth", "furthest"))
         ),
-        adversarial=len(old["channels"]) > 1,
+        adversarial=len(old["channels"]) > 1 or None,
         **{key: old[key] for key in ("calm_since", "next_snapshot", "dead", "tried")},
     )
     if relapse is not None:
-        discarded = relapse["step"] - relapse["to_step"]
+        took = relapse["step"] - relapse["to_step"]
         run.last_rollback = LastRollback(
-            relapse["step"], discarded, relapse["furthest"], relapse["count"]
+            relapse["step"], took, relapse["furthest"], relapse["count"]
         )
     if trial is not None and trial["cut_to"] is not None:
         ceiling = run.optimizers[trial["channel"]].ceiling
@@ -173,7 +173,7 @@ def _optimizer_of_version_1(old: Record) -> OptimizerState:
     )
     groups = [Group(each["scheduled"], each["ceiling"], each["peak"]) for each in rates["groups"]]
     jumped = any(each["jumped"] for each in rates["groups"])
-    ceiling = Ceiling(groups, rates["schedule"], limit=rates["limit"], jumped=jumped)
+    ceiling = Ceiling(groups, rates["schedule"], jumped=jumped)
     ceiling.refresh()
     alert = Alert(old["alert"]), old["alert_since"], old["clip_norm"]
     return OptimizerState(predictor, ceiling, *alert, unusable=old["unusable"])

@@ -43,6 +43,9 @@ class Level(NamedTuple):
     mobility: float = 0.0
 
 
+UNKNOWN = Level()
+
+
 @dataclass(frozen=True, slots=True)
 class Assessment:
     """One optimizer's run as it stands.
@@ -56,7 +59,7 @@ class Assessment:
         best: The window with the lowest loss since the last re-baseline.
         untrained: The first loss.
         gain: How far the loss has fallen from it.
-        signed: The loss was negative from the start, so it may be a surrogate that says nothing of quality.
+        signed: The loss was negative from the start, as a policy gradient's surrogate is.
         growth: The size of the weights, over their first.
         top_rate: The highest rate at which the loss has been at its best.
         risk: The chance that the run, left alone, visibly fails within the risk's horizon.
@@ -66,9 +69,9 @@ class Assessment:
     age: int = 0
     has_loss: bool = False
     latest: float = 0.0
-    recent: Level = Level()
+    recent: Level = UNKNOWN
     earlier: float = 0.0
-    best: Level = Level()
+    best: Level = UNKNOWN
     untrained: float = 0.0
     gain: float = 0.0
     signed: bool = False
@@ -100,7 +103,10 @@ class Assessment:
     def has_jumped(self) -> bool:
         """The last few losses stand far above the window, or in the first steps, above the best."""
         usual = self.recent.loss if self.age > WINDOW // 2 else self.best.loss + self.unit / 2
-        return self.latest - usual > 2 * self._margin
+        return self.latest - usual > max(2 * self._margin, STREAK * self.recent.noise)
+
+    def stands_out(self, loss: float | None) -> bool:
+        return loss is not None and loss - self.recent.loss > STREAK * self.recent.noise
 
     @property
     def has_healed(self) -> bool:

@@ -194,7 +194,13 @@ class Predictor:
         proven = self.rates[len(self.rates) // 2] if best.loss == recent.loss else 0.0
         top_rate = max(old.top_rate, proven)
         signals = risk.measure(
-            recent, best, max(top_rate, best.rate), self.losses, self.norms, self.rates[0]
+            recent,
+            best,
+            max(top_rate, best.rate),
+            self.span,
+            self.losses,
+            self.norms,
+            self.rates[0],
         )
         self.assessment = Assessment(
             age=self.age,
@@ -220,7 +226,11 @@ class Predictor:
             share = t.STRIDE / max(self.age, t.FORGIVE_STEPS)
             return recent._replace(norm=best.norm * (recent.norm / best.norm or 1.0) ** share)
         if len(self.losses) == 1 or recent.loss < best.loss:
-            return recent
+            # A rising norm is healthy while the loss truly falls. A lucky low excuses little.
+            clear = len(self.losses) <= t.WINDOW or best.loss - recent.loss > recent.noise / 2
+            if clear or not 0 < (most := best.norm * (1 + t.DAMAGE)) < recent.norm:
+                return recent
+            return recent._replace(norm=most, high_norm=recent.high_norm * most / recent.norm)
         if len(self.losses) <= t.WINDOW:  # the best so far is the luck of a handful of steps
             luck = math.inf if min(self.losses) < 0 else self.losses[0] / 4
             loss = min(recent.loss, self.losses[0] + min(luck, recent.noise))

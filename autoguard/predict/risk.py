@@ -23,6 +23,7 @@ def measure(
     recent: Level,
     best: Level,
     top_rate: float,
+    span: float,
     losses: Sequence[float],
     norms: Sequence[float],
     earlier_rate: float,
@@ -33,11 +34,12 @@ def measure(
     # The lower window, as the norm of new data soon falls again.
     lasting = min(recent.norm, median(norms[: -t.WINDOW] or [recent.norm]))
     growth = decades(lasting, t.NORM_WANDER * best.norm) * min(stall, 1.0)
+    if abs(recent.loss) < t.DAMAGE * span:
+        growth = 0.0  # near a loss of zero, healthy norms swing over decades
     explained = decades(abs(recent.loss), abs(best.loss))
     most = math.log10(t.NORM_RUNAWAY / t.NORM_WANDER)
     signals = {
         "stall": stall * min(rate_rise / STEEP_RISE, 1.0),
-        "untried_rate": min(decades(recent.rate, top_rate), 0.5),
         "norm_trend": max(trend(norms), 0.0),
         "norm_spread": min(
             decades(recent.high_norm * best.norm, recent.norm * best.high_norm), 1.0
@@ -49,7 +51,7 @@ def measure(
     if recent.mobility:
         size = min(decades(recent.mobility * recent.rate, t.SOUND_UPDATE / 2), 2.0)
         rising = min(rate_rise / SLIGHT_RISE, 1.0) if recent.rate >= top_rate else 0.0
-        signals |= {"update_size": size, "rising_updates": rising * size}
+        signals["rising_updates"] = rising * size
     return signals
 
 
@@ -65,4 +67,4 @@ def estimate(signals: Mapping[str, float], caution: float) -> float:
 
 
 def _weights(signals: Mapping[str, float]) -> dict[str, float]:
-    return WEIGHTS["training" if "update_size" in signals else "logs"]
+    return WEIGHTS["training" if "rising_updates" in signals else "logs"]

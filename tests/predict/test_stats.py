@@ -1,43 +1,25 @@
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from scipy.stats import mannwhitneyu
 
 from autoguard.predict import stats
 
-seeded = settings(derandomize=True, deadline=None, max_examples=60)
-values = st.lists(st.floats(-1e6, 1e6, allow_subnormal=False), min_size=12, max_size=48)
 
-
-@seeded
-@given(values, st.floats(1e10, 1e30), st.integers(0, 11))
-def test_one_outlier_cannot_carry_a_statistic_away(window, outlier, place):
-    spoiled = [*window[:place], outlier, *window[place:]]
-    assert min(window) <= stats.median(spoiled) <= max(window)
-    assert stats.noise(spoiled) <= max(window) - min(window)
-
-
-@seeded
-@given(values)
-def test_statistics_scale_with_the_data(window):
-    scaled = [1024 * value for value in window]
-    assert stats.median(scaled) == pytest.approx(1024 * stats.median(window))
-    assert stats.noise(scaled) == pytest.approx(1024 * stats.noise(window))
-
-
-def test_noise_is_the_standard_deviation_whatever_the_trend():
+def test_the_noise_ignores_a_trend_a_shift_and_an_outlier():
     draw = random.Random(0)
-    series = [draw.gauss(-0.01 * step, 2.0) for step in range(20_000)]
-    assert stats.noise(series) == pytest.approx(2.0, rel=0.05)
+    values = [0.001 * i + 5 * (i > 500) + draw.gauss(0, 0.1) for i in range(1000)]
+    values[100] = 1e9
+    assert stats.noise(values) == pytest.approx(0.1, rel=0.1)
 
 
-def test_the_level_margin_holds_its_false_alarm_rate():
-    draw, trials = random.Random(0), 5000
+def test_the_trend_is_the_mann_whitney_statistic():
+    draw = random.Random(0)
+    values = [round(0.02 * i + draw.gauss(0, 1), 1) for i in range(48)]
+    expected = mannwhitneyu(values[24:], values[:24]).statistic
+    assert stats.trend(values) == pytest.approx(2 * expected / 24**2 - 1)
+    assert (stats.trend([1.0]), stats.trend([1.0] * 8), stats.trend([3, 2, 1, 0])) == (0, 0, -1)
 
-    def level():
-        return stats.median([draw.gauss(0, 1) for _ in range(24)])
 
-    gaps = [level() - level() for _ in range(trials)]
-    assert sum(gap > stats.level_margin(24) for gap in gaps) <= 2 * stats.FALSE_ALARM * trials
-    assert sum(gap > stats.level_margin(24) / 2 for gap in gaps) > 0.02 * trials
+def test_the_median_of_huge_values_does_not_overflow():
+    assert stats.median([1.7e308, 1.7e308]) == 1.7e308

@@ -1,0 +1,195 @@
+"""From an observation to the findings that the ladder answers."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from autoguard import thresholds as t
+from autoguard.decide import causes
+from autoguard.decide.experiments import Hold
+from autoguard.decide.ladder import Finding
+from autoguard.decide.plan import LIVE
+from autoguard.decide.remedies import Remedies
+from autoguard.decide.run_state import Alert, OptimizerState, Streak
+from autoguard.predict.assessment import Step
+
+BAD_STEPS = (Step.WILD, Step.OUTLIER, Step.NON_FINITE)
+BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
+
+
+def in_step(step: Remedies) -> list[Finding]:
+    run = step.run
+    seen, own, predictor = step.seen, step.own, step.own.predictor
+    if run.expects_change and seen.is_finite and not seen.corrupt:
+        _begin_anew(step)
+    step.kind = kind = predictor.screen(seen)
+    if kind in BAD_STATE:
+        return [Finding.CORRUPT]
+    empty = kind is Step.NAN_LOSS and not seen.grad_norm
+    if seen.overflow or empty or (own.unusable and kind is Step.NON_FINITE):
+        own.unusable += 1
+        if own.unusable > t.LONGEST_STREAK:
+            return [_give_up_on_unusable(step, empty)]
+    else:
+        own.unusable = 0
+    own.nan_losses = own.nan_losses + 1 if kind is Step.NAN_LOSS else 0
+    if kind in BAD_STEPS:
+        return _in_bad_step(step)
+    if kind is Step.OVERFLOW:
+        return [Finding.OVERFLOW]
+    findings = [Finding.NAN_LOSS] if empty or own.nan_losses == 1 else []
+    if own.streak.steps:
+        own.streak = Streak()
+    if seen.edited and _is_deliberate_edit(step):
+        return [*findings, Finding.EDITED]
+    return findings + _learn(step)
+
+
+def in_comparison(step: Remedies, losses: Mapping[int, float], old_key: int) -> Finding | None:
+    run, streak, old = step.run, step.own.streak, losses[old_key]
+    if streak.steps:
+        streak.old_weights_pass = _is_ordinary(step, old)
+        return Finding.DAMAGED if streak.old_weights_pass else None
+    if run.trial is not None:
+        run.trial.note(losses[LIVE], old)
+        return run.trial.weigh(step.seen.step)
+    if run.incident is None or not math.isfinite(losses[LIVE] - old):
+        return None
+    run.incident.note(losses[LIVE], old, step.now)
+    return run.incident.weigh(step.seen.step, step.now)
+
+
+def _in_bad_step(step: Remedies) -> list[Finding]:
+    seen, streak, predictor = step.seen, step.own.streak, step.own.predictor
+    streak.steps += 1
+    streak.blown_up |= predictor.spans(seen.loss or 0.0) > 1 and seen.loss != math.inf
+    if streak.old_weights_pass:  # in a hold; and the live ones fail again after it
+        return [Finding.DAMAGED]
+    findings = []
+    # Asked again before the level is taken as normal, as wild data may have wrecked the weights.
+    if streak.steps in (t.STREAK, t.WILD_STEPS) and seen.origin not in causes.BAD_DATA:
+        findings.append(Finding.BAD_STREAK)
+    if step.kind is not Step.NON_FINITE and streak.steps > t.WILD_STEPS:
+        return [Finding.DATA_CHANGED, Finding.OVERFLOW] if seen.overflow else [Finding.DATA_CHANGED]
+    if step.kind is not Step.WILD:
+        return [*findings, Finding.BAD_BATCH]
+    if seen.overflow:
+        return [*findings, Finding.OVERFLOW]
+    return [*findings, Finding.SPIKE] if predictor.is_spike(seen.grad_norm) else findings
+
+
+def in_hold(step: Remedies, hold: Hold) -> list[Finding]:
+    seen, step.plan.update = step.seen, False
+    if seen.corrupt:
+        step.kind = Step.CORRUPT
+        return [Finding.CORRUPT]
+    if seen.edited:
+        return [Finding.HELD_ENOUGH]
+    if seen.optimizer != hold.optimizer:
+        return []
+    kind = step.own.predictor.judge(seen.loss, seen.grad_norm, seen.overflow)
+    hold.steps -= 1
+    hold.failed = kind in BAD_STEPS or not _is_ordinary(step, seen.loss)
+    if seen.loss is not None and math.isfinite(seen.loss):
+        hold.losses.append(seen.loss)
+    return [] if hold.steps else [Finding.HELD_ENOUGH]
+
+
+def _learn(step: Remedies) -> list[Finding]:
+    seen, own = step.seen, step.own
+    limit = own.clip_norm or math.inf
+    findings = [Finding.SPIKE] if step.kind is Step.SPIKE or (seen.grad_norm or 0) > limit else []
+    if own.predictor.accept(seen.loss, seen.grad_norm, own.ceiling.rate):
+        findings += _in_statistics(step)
+    return findings
+
+
+def _in_statistics(step: Remedies) -> Iterator[Finding]:
+    run, own, now, at = step.run, step.own, step.now, step.seen.step
+    if run.stood_down_until is not None and at >= run.stood_down_until:
+        run.stood_down_until = None
+    if own is not run.lead:
+        return
+    if _is_cut_old(step, own):
+        yield Finding.CALM
+    if run.adversarial:
+        return
+    rematch = run.rematch and now.age >= t.WINDOW + t.PROBATION
+    if at >= run.next_contest and (rematch or causes.is_too_fast(own, step.seen.proportional)):
+        yield Finding.TOO_FAST
+    if (risk := _in_risk(step)) is not None:
+        yield risk
+    if run.trial is not None:
+        if run.trial.is_due(at):
+            yield Finding.CHECK_DUE
+    elif run.incident is None:
+        if now.is_high and now.age > t.SHORT_WINDOW:
+            yield Finding.HIGH_LOSS
+    elif now.has_healed:
+        yield Finding.HEALED
+    elif run.incident.is_due(at, now):
+        run.next_check = at + run.incident.patience // 2
+        yield Finding.CHECK_DUE
+
+
+def _in_risk(step: Remedies) -> Finding | None:
+    own, now = step.own, step.now
+    waited = step.seen.step - own.alert_since
+    if own.alert is Alert.CALM:
+        return Finding.RISK_RISING if now.risk >= t.WARN_RISK else None
+    if now.risk < t.WARN_RISK / 2:
+        return Finding.RISK_PASSED if waited >= t.WINDOW else None
+    incident = step.run.incident
+    acquitted = incident and incident.damage and incident.blames_data(incident.damage[-1], now)
+    if acquitted or now.age < 2 * t.WINDOW:  # the first steps of any run are rough
+        return None
+    if own.alert is Alert.WARNED:
+        return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
+    due = waited >= t.STRIDE and step.seen.step >= step.run.next_contest
+    on_first_plateau = now.has_loss and not now.has_learnt and now.is_untrained
+    if not due or now.risk < t.CUT_RISK or on_first_plateau:
+        return None
+    # A lower rate alone will do while the weights are still sound.
+    sound = now.has_healed and now.update_size < t.FAST_UPDATE / 2
+    return Finding.RISK_LASTING if sound or not now.update_size else Finding.TOO_FAST
+
+
+def _is_cut_old(step: Remedies, own: OptimizerState) -> bool:
+    """A cut is forgiven in time, for as long as the updates stay of a sound size."""
+    run, now, cap = step.run, own.predictor.assessment, own.ceiling.cap
+    calm = step.seen.step - run.calm_since
+    took = run.last_rollback.took if run.last_rollback else 0
+    forgiven = calm >= max(t.FORGIVE_STEPS, t.FORGIVE_SHARE * now.age, t.STREAK * took)
+    if forgiven and run.tried and not run.budgets.recent_skips(step.seen.step):
+        run.tried.clear()
+    if cap is None or own.alert:
+        return False
+    return forgiven and own.ceiling.rate <= own.predictor.rate_for(t.SOUND_UPDATE)
+
+
+def _is_deliberate_edit(step: Remedies) -> bool:
+    """Edits that keep coming, such as a clamp, are part of the training."""
+    run, seen, now = step.run, step.seen, step.now
+    gap = math.inf if run.last_edit is None else seen.step - run.last_edit
+    run.last_edit = seen.step
+    return gap > 2 * t.PROBATION or (now.stands_out(seen.loss) and gap > len(run.optimizers))
+
+
+def _is_ordinary(step: Remedies, loss: float | None) -> bool:
+    return loss is None or step.own.predictor.spans(loss) <= 1
+
+
+def _give_up_on_unusable(step: Remedies, empty: bool) -> Finding:
+    step.own.streak = Streak()  # it holds only the last part of this run of steps
+    step.explain(Finding.NAN_LOSS if empty else Finding.BAD_BATCH)
+    why = f"{step.why} for {step.own.unusable} steps in a row"
+    return step.give_up("no_usable_steps", why, "no_targets" if empty else None)
+
+
+def _begin_anew(step: Remedies) -> None:
+    """The announced change is here. No rollback goes back across it."""
+    run = step.run
+    run.expects_change, run.last_edit = False, step.seen.step
+    for predictor in run.predictors:
+        predictor.forget_levels()
+    if (snapshot := step.take_snapshot()) is not None:
+        run.history.trust_alone(snapshot)

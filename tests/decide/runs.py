@@ -1,0 +1,75 @@
+"""Simulated runs with faults. Their two weights are the updates that they had, and their damage."""
+
+import math
+from dataclasses import replace
+
+from autoguard import GuardConfig
+from benchmarks.streams import Simulation, Stream
+
+NAN = {"loss": math.nan, "grad_norm": math.nan}
+
+
+class Flat(Stream):
+    def rate(self, step):
+        return 1e-3
+
+
+def simulate(*faults, steps=700, can_compare=True, config=None, stream=Flat, until=None, **shape):
+    """A fault takes the run and what the guard sees, and may change either."""
+
+    def distort(run, seen):
+        for fault in faults:
+            seen = fault(run, seen) or seen
+        return seen
+
+    settings = GuardConfig(**config or {})
+    return Simulation(stream(steps, pace=5, **shape), can_compare, 0, settings, distort).run(until)
+
+
+def during(start, end, **fields):
+    return lambda run, seen: replace(seen, **fields) if start <= run.step < end else None
+
+
+def scaled(start, end, loss=1.0, norm=1.0):
+    def fault(run, seen):
+        if start <= run.step < end:
+            return replace(seen, loss=seen.loss * loss, grad_norm=seen.grad_norm * norm)
+
+    return fault
+
+
+def damage(*steps, size=3.0, healing=0.0):
+    """It shows from the next step."""
+
+    def fault(run, seen):
+        if run.step in steps:
+            run.weights.damage += size
+            run.weights.healing = healing
+
+    return fault
+
+
+def swelling_norm(run, seen):
+    """A norm that grows under a level loss, for as long as the rate is not cut."""
+    if run.step > 400 and not any(d.action == "lower_lr" for d in run.decisions):
+        run.weights.updates = min(run.weights.updates, 400)
+        return replace(seen, grad_norm=seen.grad_norm * 1.02 ** (run.step - 400))
+
+
+def collapse(above):
+    """At a rate above this one nothing is learnt, and the gradient dies."""
+
+    def fault(run, seen):
+        if run.step and run.policy.rate > above:
+            run.weights.updates = 0
+            return replace(seen, grad_norm=seen.grad_norm / (1 + run.step**2))
+
+    return fault
+
+
+def actions(run, *ignored):
+    return [decision.action for decision in run.decisions if decision.action not in ignored]
+
+
+def first(run, action):
+    return next(decision for decision in run.decisions if decision.action == action)

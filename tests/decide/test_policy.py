@@ -1,0 +1,201 @@
+"""What holds across the rungs: long runs, modes, saves, and any storm of faults."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autoguard.decide.policy import Policy
+from autoguard.thresholds import SLOTS
+from benchmarks.streams import HEALTHY, Simulation, slow_failure
+from tests.decide.runs import NAN, Flat, actions, collapse, damage, during, first, scaled, simulate
+
+both_ways = pytest.mark.parametrize("can_compare", [True, False])
+
+
+@both_ways
+@pytest.mark.parametrize("name", ["frequent spikes", "sorted epochs", "sources of 300 steps"])
+def test_a_healthy_stream_keeps_its_steps_and_its_rate(name, can_compare):
+    run = Simulation(replace(HEALTHY[name], steps=7000), can_compare).run()
+    assert run.stop is None and run.rate_share == 1
+    assert run.lost_share <= (0 if can_compare else 0.01)
+
+
+@both_ways
+@pytest.mark.parametrize("stretch", [1, 20])
+def test_a_slow_failure_goes_back_to_its_onset(stretch, can_compare):
+    run = Simulation(slow_failure(stretch), can_compare).run()
+    assert first(run, "lower_lr").step == first(run, "rollback").step
+    assert run.weights.damage < 0.15
+
+
+def test_a_rollback_that_cannot_reach_the_onset_says_so():
+    run = Simulation(
+        slow_failure(20),
+        config=simulate(steps=1).config.model_copy(update={"max_rollback_steps": 300}),
+    )
+    assert "max_rollback_steps" in first(run.run(), "rollback").message
+
+
+@pytest.mark.parametrize("offset", [-100.0, -4.0])
+def test_negative_and_near_zero_losses_are_ordinary(offset):
+    assert simulate(lambda _, seen: replace(seen, loss=seen.loss + offset)).decisions == []
+
+
+def test_a_warm_restart_may_give_back_what_annealing_won():
+    class Restart(Flat):
+        def rate(self, step):
+            return 1e-3 if step < 200 or step >= 400 else 1e-4
+
+    assert simulate(damage(400, size=1.5), stream=Restart).weights.updates == 700
+
+
+def test_a_jump_of_the_rate_is_cut_back_to_the_last_one_that_worked():
+    class Jump(Flat):
+        def rate(self, step):
+            return 1e-3 if step < 300 else 0.1
+
+    run = simulate(damage(300, size=1e3), stream=Jump)
+    assert actions(run, "clip", "warn") == ["rollback", "lower_lr"]
+    assert run.policy.rate == pytest.approx(1e-3)
+
+
+def test_a_cut_that_makes_no_difference_is_taken_back():
+    run = simulate(damage(*range(300, 500, 40), size=1e3))
+    assert first(run, "relax").reason == "no_better"
+    assert run.rate_share == 1
+
+
+def test_a_negative_rate_is_held_at_zero():
+    class PastItsEnd(Flat):
+        def rate(self, step):
+            return 1e-3 * (1 - step / 500)
+
+    run = simulate(stream=PastItsEnd)
+    assert [d.reason for d in run.decisions] == ["negative_lr"]
+    assert run.policy.scales == [0.0]
+
+
+def test_the_snapshot_from_before_junk_labels_wins_when_they_end():
+    def junk(run, seen):
+        if 300 <= run.step < 400:
+            run.weights.damage = 2.0
+            run.policy.hear = lambda losses: Policy.hear(run.policy, dict.fromkeys(losses, 9.0))
+            return replace(seen, loss=9.0 + seen.loss / 100)
+        vars(run.policy).pop("hear", None)
+
+    run = simulate(junk)
+    assert first(run, "rollback").step > 400
+    assert run.weights.damage == 0
+
+
+def test_an_announced_change_is_never_rolled_back_across():
+    run = simulate(damage(299, size=1e3), during(320, 321, corrupt=True), until=300)
+    run.carry_out(run.policy.expect_change(300, "a new head"))
+    assert first(run.run(), "rollback").evidence["to_step"] > 300
+    assert run.weights.damage == 1e3
+
+
+def test_an_edit_with_an_absurd_result_is_a_fault():
+    assert simulate(damage(299, size=1e3), during(300, 301, edited=True)).weights.damage == 0
+
+
+def test_edits_at_every_step_hide_no_damage():
+    assert simulate(damage(300), during(0, 700, edited=True)).weights.damage == 0
+
+
+def test_a_failed_comparison_falls_back_to_a_hold():
+    run = simulate(damage(300), until=300)
+    run.policy.hear = lambda losses: Policy.hear(run.policy, None)
+    assert "hold" in actions(run.run())
+    assert run.weights.damage == 0
+
+
+@pytest.mark.parametrize(("shared", "rolled_back"), [(True, True), (False, False)])
+def test_only_optimizers_with_one_loss_are_watched_for_damage(shared, rolled_back):
+    def second_optimizer(run, seen):
+        if run.step == 0:
+            run.policy.decide(replace(seen, optimizer=1, loss=seen.loss if shared else 1.0))
+
+    assert ("rollback" in actions(simulate(second_optimizer, damage(300)))) is rolled_back
+
+
+@pytest.mark.parametrize(
+    ("fault", "can_compare", "until"),
+    [(damage(300), True, 320), (damage(300, size=1e3), False, 303)],
+)
+def test_a_save_before_the_verdict_gets_the_sound_weights(fault, can_compare, until):
+    run = simulate(fault, can_compare=can_compare, until=until)
+    assert run.weights.damage > 0 == run.snapshots[run.policy.vouched()].damage
+    assert run.policy.vouched(for_validation=True) is None
+
+
+def test_a_save_early_in_a_contest_gets_the_state_that_was_set_aside_and_no_cut():
+    run = simulate(collapse(above=5e-4), until=26)
+    assert run.policy.scales
+    assert run.policy.vouched(for_validation=True) == run.policy.history.stash.key
+    assert Policy(run.config, run.policy.export()).scales == []
+
+
+def test_stop_mode_never_repairs():
+    run = simulate(damage(300, size=1e3), config={"mode": "stop"})
+    assert (actions(run, "warn"), run.weights.damage) == (["stop"], 0)
+
+
+def test_observe_mode_reports_a_dead_run_once():
+    run = simulate(during(100, 700, **NAN), config={"mode": "observe"}, can_compare=False)
+    assert actions(run) == ["skip", "skip", "rollback"]
+    assert run.weights.updates == 700 and not any(d.applied for d in run.decisions)
+
+
+def test_sensitivity_moves_the_thresholds():
+    spike = during(200, 201, grad_norm=15.0)
+    assert actions(simulate(spike)) == []
+    assert actions(simulate(spike, config={"sensitivity": 9})) == ["clip"]
+
+
+def test_a_huge_first_gradient_is_taken_back():
+    run = simulate(during(0, 1, grad_norm=1e6))
+    assert [(d.action, d.reason) for d in run.decisions] == [("rollback", "first_gradient_spike")]
+
+
+factors = st.sampled_from([0.0, -1.0, 1e-9, 0.1, 1.0, 3.0, 30.0, 1e4, 1e30, math.inf, math.nan])
+spans = st.tuples(st.integers(0, 200), st.integers(1, 60), factors, factors, st.integers(0, 5))
+
+
+def storm(spans, scale=1.0):
+    def fault(run, seen):
+        assert len(run.policy.history.keys()) <= SLOTS
+        for start, length, loss, norm, extra in spans:
+            if start <= run.step < start + length:
+                seen.loss, seen.grad_norm = seen.loss * loss, abs(seen.grad_norm * norm)
+            if run.step == start:
+                seen.edited, seen.corrupt = extra == 1, extra == 2
+                run.weights.damage += 4 * (extra == 3)
+        return replace(seen, loss=seen.loss * scale, grad_norm=seen.grad_norm * scale)
+
+    return fault
+
+
+@settings(derandomize=True, deadline=None, max_examples=120)
+@given(st.lists(spans, max_size=6), st.sampled_from(["protect", "observe", "stop"]), st.booleans())
+def test_any_storm_gives_the_same_decisions_at_any_scale_and_can_be_saved(spans, mode, compare):
+    options = {"steps": 260, "config": {"mode": mode}, "can_compare": compare and mode != "observe"}
+    plain, larger = (simulate(storm(spans, scale), **options) for scale in (1.0, 1024.0))
+    assert [(d.step, d.action) for d in plain.decisions] == [
+        (d.step, d.action) for d in larger.decisions
+    ]
+    assert 0 <= plain.policy.risk <= 1
+    saved = json.dumps(plain.policy.export())
+    assert json.dumps(Policy(plain.config, json.loads(saved)).export()) == saved
+
+
+def test_a_resumed_policy_decides_as_an_unbroken_one():
+    faults = scaled(100, 101, 1e6), scaled(400, 700, 3, 3), scaled(600, 601, norm=1e3)
+    broken = simulate(*faults, until=300)
+    broken.policy = Policy(broken.config, broken.policy.export())
+    broken.snapshots = {broken.policy.begin(300): replace(broken.weights)}
+    assert broken.run().decisions == simulate(*faults).decisions
