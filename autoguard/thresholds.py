@@ -9,6 +9,7 @@ WINDOW = 24  # steps in "recent": their median is good to a quarter of the noise
 SHORT_WINDOW = 5  # steps: the fewest whose median two outliers cannot move
 STRIDE = 4  # steps between assessments; each costs as much as ten plain steps of the guard
 YOUNG = 128  # updates, in which a run shows whether its rate and its loss make sense
+START = 80  # updates in which a violent start shows; later, healthy runs look the same
 
 # One step.
 SPIKE = 15.0  # times the largest usual gradient norm; a change of data can give ten
@@ -38,6 +39,7 @@ TIGHT_CLIP = 3.0  # times the median norm, which few healthy steps pass
 SOUND_UPDATE = 0.03  # update size, on the first weights, of small models at their best rates
 FAST_UPDATE = 0.3  # above what any of them reaches
 SLOW_UPDATE = 0.001  # below this, as in a sound fine-tune, the rate is not what holds a run back
+DEAD_UPDATE = 0.25  # of the size that the first updates promised; healthy young runs keep a third
 RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
 RATE_JUMP = 4.0  # a factor in one step, which no warm-up makes
 CUT = 0.3  # the mildest cut: rates that fail are at least three times the best one

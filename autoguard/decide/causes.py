@@ -11,25 +11,40 @@ BAD_DATA = ("bad_input", "ids_out_of_range")  # birthplaces that the weights can
 
 
 def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
-    """Whether a lower rate deserves a contest. A lost one costs steps, so it takes two signs."""
+    """Whether a lower rate deserves a contest.
+
+    A lost one costs steps, so it takes both a poor loss and a sign that points to the rate.
+    """
     now, rate = own.predictor.assessment, own.ceiling.rate
-    if now.age < t.WINDOW // 2 or not now.has_loss:
-        return False
-    # Large updates that have brought the loss far down only show that the weights were tiny.
-    left = now.recent.loss / now.untrained if now.untrained > 0 and now.is_at_best else 1.0
     size = max(now.update_size, rate / own.predictor.rate_for(1.0))
-    stalled = now.age >= t.WINDOW and not (now.is_falling and now.latest < now.untrained)
-    if size > t.RATE_JUMP * t.FAST_UPDATE and not (proportional and now.latest < now.untrained):
-        return now.signed or (left > t.CUT and now.latest > t.CUT * now.untrained)
-    if now.signed or not stalled or size < t.SLOW_UPDATE:
+    if now.age < t.WINDOW // 2 or not now.has_loss or size < t.SLOW_UPDATE:
         return False
-    swollen = now.growth > t.WEIGHT_LEAP / (2 if proportional else 1) and now.age <= t.YOUNG
-    if swollen or size > t.FAST_UPDATE:
-        return left > 2 * t.CUT
-    if now.has_learnt:  # the rate has climbed far past the last one that brought progress
-        slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
-        return t.CUT * rate > now.top_rate and slight and now.age >= 2 * t.WINDOW
-    return now.is_untrained and now.recent.norm < t.CONTEST_CUT * own.predictor.first_norm
+    if size > t.RATE_JUMP * t.FAST_UPDATE and not (proportional and now.latest < now.untrained):
+        # Unless the loss has come far down, which only shows that the weights were tiny.
+        return now.signed or now.latest > t.CUT * now.untrained
+    if now.signed or now.age < t.WINDOW:
+        return False
+    if now.is_falling:  # but only from a height to which the first updates threw it
+        thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
+        return thrown and size > t.SOUND_UPDATE and now.age <= 2 * t.WINDOW
+    poor = now.recent.loss > 2 * t.CUT * now.untrained
+    fast = (now.update_size if now.has_learnt else size) > t.FAST_UPDATE
+    if poor and (fast or _start_was_violent(own.predictor, proportional)):
+        return True
+    if not now.has_learnt:
+        return now.is_untrained and now.recent.norm < t.CONTEST_CUT * own.predictor.first_norm
+    # The rate has climbed far past the last one that brought progress. A larger rise is compared.
+    slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit
+    return slight and t.CUT * rate > now.top_rate and now.age >= 2 * t.WINDOW
+
+
+def _start_was_violent(predictor: Predictor, proportional: bool) -> bool:
+    """The weights have swollen, or adaptive steps have shrunk as layers died."""
+    now = predictor.assessment
+    if proportional:
+        return now.age <= t.START and now.growth > t.WEIGHT_LEAP / 2
+    dead = 0 < now.recent.mobility < t.DEAD_UPDATE * predictor.first_mobility
+    return now.age <= t.START and (dead or now.growth > t.WEIGHT_LEAP)
 
 
 def is_bug(kind: Step, seen: Observation, own: OptimizerState) -> bool:
@@ -61,16 +76,30 @@ def has_second_sign(run: RunState, own: OptimizerState) -> bool:
     return forewarned or rate_is_suspect(own)
 
 
+def data_may_explain(run: RunState, own: OptimizerState, can_test: bool) -> bool:
+    """The last comparison blames the data, or the loss has jumped and its test is yet to come."""
+    if (incident := run.incident) is None:
+        return False
+    if incident.damage:
+        return incident.blames_data(incident.damage[-1], own.predictor.assessment)
+    return can_test and incident.sudden and not rate_jumped(own)
+
+
 def loss_measures_quality(run: RunState, own: OptimizerState) -> bool:
     """A surrogate, or a loss against a moving target, is lower on old weights in a healthy run.
 
-    Such a loss creeps up from early on. One that fell for long, or that jumped, is believed.
+    Such a loss creeps up from early on. So one that has fallen is believed if it fell for long, or
+    jumped, or the rate is suspect. One that never fell is believed only if it leapt.
     """
     now, best, incident = own.predictor.assessment, run.history.best(), run.incident
-    if rate_jumped(own) or (incident is not None and incident.peak_risk >= t.CUT_RISK):
-        return True
-    proven = now.has_learnt and (rate_is_suspect(own) or bool(best and best.updates >= t.YOUNG))
-    return not now.signed and (proven or (incident is not None and incident.sudden))
+    if incident is None or rate_jumped(own):
+        return incident is not None
+    if now.signed:
+        return incident.peak_risk >= t.CUT_RISK
+    if not now.has_learnt:
+        far = now.recent.loss > t.NORM_RUNAWAY * now.untrained
+        return incident.sudden and (far or incident.peak_norm > t.NORM_RUNAWAY * now.best.norm)
+    return incident.sudden or rate_is_suspect(own) or bool(best and best.updates >= t.YOUNG)
 
 
 def recent_rollback(run: RunState, step: int) -> LastRollback | None:
@@ -102,12 +131,14 @@ def rate_to_cut_to(own: OptimizerState) -> float:
     by_updates = own.predictor.rate_for(t.SOUND_UPDATE)
     if rate_jumped(own) and now.age >= t.WINDOW:
         return min(now.top_rate or rate, t.CUT * rate)
+    if 0 < 2 * now.steady_rate < rate:
+        return now.steady_rate / 2
     if not now.has_learnt:
         return by_updates if by_updates < t.CUT * rate else t.CONTEST_CUT * rate
     # Where the rate has climbed, the loss was last at its best under one that was already high.
-    worked = now.top_rate / 2 if now.age >= 2 * t.WINDOW else rate
+    worked = t.CUT * now.top_rate if now.age >= 2 * t.WINDOW else rate
     to = min(t.CUT * rate, worked or rate, by_updates)
-    return max(to, t.CONTEST_CUT * worked) if now.age >= 2 * t.WINDOW else to
+    return max(to, t.CUT * t.CUT * worked) if now.age >= 2 * t.WINDOW else to
 
 
 def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) -> Snapshot | None:

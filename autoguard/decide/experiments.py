@@ -20,6 +20,7 @@ class Incident:
         next_check: The step of the next comparison.
         sudden: The loss jumped, and did not creep up.
         peak_risk: The highest risk in the meantime.
+        peak_norm: The highest gradient norm of any window, outliers aside.
         levels: The median loss at the last times that a check was due.
         damage: At each comparison, the share of the gain by which the live weights were worse.
         held: The snapshot's loss in a hold, until the live weights have been seen again after it.
@@ -30,6 +31,7 @@ class Incident:
     next_check: int
     sudden: bool
     peak_risk: float = 0.0
+    peak_norm: float = 0.0
     levels: list[float] = field(default_factory=list)
     damage: list[float] = field(default_factory=list)
     held: float | None = None
@@ -42,6 +44,7 @@ class Incident:
     def is_due(self, step: int, now: Assessment) -> bool:
         """Whether to check now. Checks come more rarely the longer that they decide nothing."""
         self.peak_risk = max(self.peak_risk, now.risk)
+        self.peak_norm = max(self.peak_norm, now.recent.high_norm)
         if now.has_jumped and not (self.sudden or self.shows_damage(now)):
             self.since, self.next_check, self.sudden = step, step, True
         if step < self.next_check:
@@ -172,4 +175,9 @@ class Trial:
             return Finding.REMEDY_WON
         if step < self.ends:
             return None
-        return Finding.REMEDY_WON if self.lead > t.CLEAR_WIN else Finding.REMEDY_LOST
+        # The rate that a rematch challenges is itself only a guess.
+        return (
+            Finding.REMEDY_WON
+            if self.lead > (0 if self.is_rematch else t.CLEAR_WIN)
+            else Finding.REMEDY_LOST
+        )

@@ -138,9 +138,9 @@ def _in_risk(step: Remedies) -> Finding | None:
         return Finding.RISK_RISING if now.risk >= t.WARN_RISK else None
     if now.risk < t.WARN_RISK / 2:
         return Finding.RISK_PASSED if waited >= t.WINDOW else None
-    incident = step.run.incident
-    acquitted = incident and incident.damage and incident.blames_data(incident.damage[-1], now)
-    if acquitted or now.age < 2 * t.WINDOW:  # the first steps of any run are rough
+    # The first steps of any run are rough, and new data raises the risk too.
+    can_test = step.config.mode == "protect"
+    if now.age < 2 * t.WINDOW or causes.data_may_explain(step.run, own, can_test):
         return None
     if own.alert is Alert.WARNED:
         return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None

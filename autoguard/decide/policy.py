@@ -228,7 +228,10 @@ class Policy:
         if any(decision.action in HEAVY for decision in plan.decisions):
             step.start_afresh(run.budgets.furthest)
             run.dead = not step.seen.is_finite
+            if plan.decisions[-1].reason == Finding.TOO_FAST.value:
+                run.next_contest = t.STREAK * step.seen.step
             for each in run.optimizers:
+                each.predictor.forget_levels()
                 each.ceiling.lift()
             self.begin(step.seen.step + 1)
         return Plan(decisions=[replace(decision, applied=False) for decision in plan.decisions])

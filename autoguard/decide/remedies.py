@@ -148,7 +148,7 @@ class Remedies:
         run, now, streak = self.run, self.now, self.own.streak
         new = self.seen.loss if streak.steps else now.recent.loss
         if streak.steps:
-            self.own.predictor.forget_levels()
+            self.own.predictor.forget_levels(new or 0.0)
             run.history.leave_best_behind()
         else:
             self.own.predictor.rebaseline()
@@ -170,6 +170,7 @@ class Remedies:
         if matters:
             if run.trial is not None and run.trial.is_contest and run.trial.lead <= 0:
                 self._uncut(run.trial.ceilings, "the weights were changed before the cut had won")
+                run.next_contest = t.STREAK * self.seen.step
             run.end_experiments()
         if now.stands_out(loss):
             moved = f"the loss moved from {number(now.recent.loss)} to {number(loss or 0.0)}"
@@ -205,6 +206,7 @@ class Remedies:
         calm, self.run.calm_since = self.seen.step - self.run.calm_since, self.seen.step
         for each in self.run.optimizers:
             each.ceiling.raise_cap(2.0)
+            each.predictor.forget_rates()
         ceiling = self.own.ceiling
         done = "lifted the cut" if ceiling.cap is None else "raised the cap"
         self.note("relax", f"{calm} calm steps; {done}, so the learning rate is {ceiling.rate:.3g}")
@@ -222,9 +224,15 @@ class Remedies:
         last = causes.recent_rollback(run, step)
         futile = causes.cut_was_futile(run, own, step)
         cleared = futile or (last is not None and last.cuts_are_futile)
-        gradual = not plain and run.incident is not None and not run.incident.sudden
+        # Only a jump in a run that was learning may be an accident.
+        accident = run.incident is not None and run.incident.sudden and self.now.has_learnt
         rough_start = own.streak.blown_up and t.SHORT_WINDOW < self.now.age <= t.YOUNG
-        too_fast = gradual or rough_start or last is not None or causes.rate_is_suspect(own)
+        too_fast = (
+            not (plain or accident)
+            or rough_start
+            or last is not None
+            or causes.rate_is_suspect(own)
+        )
         cut = too_fast and not (bug or cleared) and self.kind is not Step.FIRST_SPIKE
         rate = causes.rate_to_cut_to(own) if cut else None
         target = causes.last_sound(run, self.seen.optimizer, self._onset(), rate)
@@ -286,7 +294,8 @@ class Remedies:
         run, trial = self.run, self.run.trial
         assert trial is not None
         run.trial = run.history.stash = None
-        run.rematch = trial.is_contest and (trial.is_rematch or not trial.rival.has_learnt)
+        unsettled = trial.is_rematch or not trial.rival.has_learnt
+        run.rematch = unsettled and trial.lead > t.CLEAR_WIN
 
     def take_back(self) -> Finding | None:
         """The better weights stay, and the cut goes."""
@@ -329,6 +338,8 @@ class Remedies:
         self.plan.restore = best.key if best else None
         # Whoever resumes from the stop's checkpoint has mended something, and gets a fresh start.
         self.start_afresh(best.updates if best else run.budgets.updates)
+        for each in run.optimizers:
+            each.predictor = Predictor(each.predictor.caution)
 
     # What the remedies share.
 
@@ -345,8 +356,7 @@ class Remedies:
         run.budgets, run.tried = Budgets(updates=updates, furthest=updates), {}
         run.last_rollback, run.stood_down_until, run.calm_since = None, None, self.seen.step
         for each in run.optimizers:
-            each.predictor, each.unusable = Predictor(each.predictor.caution), 0
-            each.alert, each.clip_norm = Alert.CALM, None
+            each.unusable, each.alert, each.clip_norm = 0, Alert.CALM, None
 
     def take_snapshot(self) -> Snapshot | None:
         """Of the state at the end of this step."""
@@ -518,6 +528,7 @@ class Remedies:
         before = self.own.ceiling.rate
         for each, ceiling in zip(self.run.optimizers, earlier, strict=False):
             each.ceiling.go_back_to(ceiling)
+            each.predictor.forget_rates()
         if (rate := self.own.ceiling.rate) != before:
             self.reason = "no_better"
             self.note("relax", f"{why}; took the cut back, so the learning rate is {rate:.3g}")

@@ -35,6 +35,7 @@ STATISTICS = _names(
         "losses",
         "norms",
         "span",
+        "accepted",
         "peak_norm",
         "spikes",
         "rate",
@@ -48,7 +49,7 @@ STATISTICS = _names(
 )
 ASSESSMENT = _names(
     *("age", "has_loss", "latest", "earlier", "untrained", "gain", "signed", "growth"),
-    *("top_rate", "risk", "signals"),
+    *("top_rate", "steady_rate", "risk", "signals"),
 )
 LEVEL_OF_VERSION_1 = _names("loss", "noise", "norm", "high_norm", "rate")
 LEVEL = {**LEVEL_OF_VERSION_1, **_names("mobility")}

@@ -62,6 +62,7 @@ class Assessment:
         signed: The loss was negative from the start, as a policy gradient's surrogate is.
         growth: The size of the weights, over their first.
         top_rate: The highest rate at which the loss has been at its best.
+        steady_rate: The same, while the rate was not rising.
         risk: The chance that the run, left alone, visibly fails within the risk's horizon.
         signals: What that is estimated from.
     """
@@ -77,6 +78,7 @@ class Assessment:
     signed: bool = False
     growth: float = 1.0
     top_rate: float = 0.0
+    steady_rate: float = 0.0
     risk: float = 0.0
     signals: Mapping[str, float] = field(default_factory=dict)
 

@@ -19,6 +19,7 @@ class Predictor:
         losses: The last two windows.
         norms: The same.
         span: The size of the run's losses.
+        accepted: The largest loss that has been put down to the data.
         peak_norm: The largest usual norm. It halves over the run's age.
         spikes: Spikes in a row.
         rate: Of the last update, which is the one that the next sample measures.
@@ -37,6 +38,7 @@ class Predictor:
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     span: float = 0.0
+    accepted: float = 0.0
     peak_norm: float = 0.0
     spikes: int = 0
     rate: float = 0.0
@@ -102,7 +104,10 @@ class Predictor:
         if norm:
             self.norms.append(norm)
             if not 0 < self.spikes < t.WINDOW:  # a lasting spike is the new size of the norm
-                self.peak_norm = max(norm, self.peak_norm * (1 - 0.7 / max(self.age, t.YOUNG)))
+                # It rises by degrees, or a norm that triples at each step would never be a spike.
+                settled = len(self.norms) > t.SHORT_WINDOW and not self.spikes
+                faded = self.peak_norm * (1 - math.log(2) / max(self.age, t.YOUNG))
+                self.peak_norm = max(min(norm, 2 * faded) if settled else norm, faded)
         if self.age % t.STRIDE and max(len(self.losses), len(self.norms)) > t.WINDOW:
             return False
         del self.losses[: -2 * t.WINDOW], self.norms[: -2 * t.WINDOW]
@@ -113,14 +118,19 @@ class Predictor:
         """The present level is normal."""
         now = self.assessment
         level = now.recent._replace(loss=max(now.recent.loss, now.latest))
-        self.span = max(self.span, abs(level.loss))
+        self.accepted = max(self.accepted, abs(level.loss))
         self.assessment = replace(now, best=level, top_rate=max(now.top_rate, level.rate))
+
+    def forget_rates(self) -> None:
+        """The guard itself has raised the rate, which is no sign of a runaway schedule."""
+        self.rates = []
 
     def forget_losses(self) -> None:
         self.losses = []
 
-    def forget_levels(self) -> None:
-        """Whatever comes next is normal."""
+    def forget_levels(self, accepted: float = 0.0) -> None:
+        """Whatever comes next is normal. A loss of `accepted` will never be absurd again."""
+        self.accepted = max(self.accepted, abs(accepted))
         self.losses, self.norms, self.peak_norm, self.weight_norm = [], [], 0.0, (0.0, 0)
         self.assessment = replace(self.assessment, best=self.assessment.recent, risk=0.0)
 
@@ -153,7 +163,9 @@ class Predictor:
             self.mobility = [*self.mobility[1 - t.STREAK :], size / self.rate]
             # An adaptive optimizer's first update is its largest. Momentum builds SGD's up.
             typical = t.STREAK if proportional else 1 / t.SHORT_WINDOW
-            self.first_mobility = self.first_mobility or typical * self.mobility[0]
+            # Not only the very first, which hardly moves the layers behind one that starts at zero.
+            if not self.first_mobility or (self.age <= t.STREAK and not proportional):
+                self.first_mobility = typical * max(self.mobility)
 
     def _weights_leapt(self, size: float) -> bool:
         """One huge weight may spoil only the few batches that use it."""
@@ -184,15 +196,16 @@ class Predictor:
         if losses and self.age <= t.SHORT_WINDOW:
             # The first batch was not checked, and may be an outlier.
             untrained = min(losses[0], recent.loss + t.WILD_SPANS * abs(recent.loss))
-            self.span, self.first_norm = 0.0, min(recent.norm, max(self.norms[:2], default=0.0))
+            self.first_norm = min(recent.norm, max(self.norms[:2], default=0.0))
         young = self.age < t.WINDOW
         best = self._follow_best(recent._replace(mobility=0.0) if young else recent)
-        self.span = max(self.span, abs(untrained), abs(best.loss), t.STREAK * best.noise)
+        self.span = max(self.accepted, abs(untrained), abs(best.loss), t.STREAK * best.noise)
         self.rates = [*self.rates[-t.WINDOW // t.STRIDE :], self.rate]
         settled = len(losses) > t.SHORT_WINDOW
         # A median lags, so it vouches only for the rate in the middle of its window.
         proven = self.rates[len(self.rates) // 2] if best.loss == recent.loss else 0.0
         top_rate = max(old.top_rate, proven)
+        steady = self.rate <= self.rates[0] and self.age >= 2 * t.WINDOW
         signals = risk.measure(
             recent,
             best,
@@ -214,6 +227,7 @@ class Predictor:
             signed=old.signed or (self.age <= t.WINDOW and min(losses, default=0.0) < 0),
             growth=self.growth,
             top_rate=top_rate,
+            steady_rate=max(old.steady_rate, proven * steady),
             risk=risk.estimate(signals, self.caution) if self.age >= t.WINDOW // 2 else 0.0,
             signals=signals,
         )
@@ -234,5 +248,6 @@ class Predictor:
         if len(self.losses) <= t.WINDOW:  # the best so far is the luck of a handful of steps
             luck = math.inf if min(self.losses) < 0 else self.losses[0] / 4
             loss = min(recent.loss, self.losses[0] + min(luck, recent.noise))
-            return best._replace(loss=loss, noise=min(recent.noise, 2 * luck))
+            first = recent if len(self.losses) <= t.STREAK else best
+            return first._replace(loss=loss, noise=min(recent.noise, 2 * luck), rate=best.rate)
         return best if best.norm else best._replace(norm=recent.norm)

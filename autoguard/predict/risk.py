@@ -29,12 +29,13 @@ def measure(
     earlier_rate: float,
 ) -> dict[str, float]:
     """`losses` and `norms` hold two windows, and `earlier_rate` is from between them."""
-    stall = 1 + trend(losses)  # 0 while the loss clearly falls, 1 when it is level
+    # 0 while the loss clearly falls, and 1 when it is level. A negative loss may rise as it learns.
+    stall = min(1 + trend(losses), 2.0 if recent.loss >= 0 else 1.0)
     rate_rise = decades(recent.rate, earlier_rate)
     # The lower window, as the norm of new data soon falls again.
     lasting = min(recent.norm, median(norms[: -t.WINDOW] or [recent.norm]))
     growth = decades(lasting, t.NORM_WANDER * best.norm) * min(stall, 1.0)
-    if abs(recent.loss) < t.DAMAGE * span:
+    if abs(recent.loss) < 2 * t.DAMAGE * span:
         growth = 0.0  # near a loss of zero, healthy norms swing over decades
     explained = decades(abs(recent.loss), abs(best.loss))
     most = math.log10(t.NORM_RUNAWAY / t.NORM_WANDER)

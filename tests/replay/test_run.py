@@ -22,7 +22,7 @@ def blow_ups(row, loss, norm):
 def test_each_incident_is_reported_once_in_the_steps_of_the_file():
     decisions, metrics = replay(points(blow_ups), GuardConfig())
     first, second = (d for d in decisions if d.action == "rollback")
-    assert (first.step, second.step) == (3020, 6040)
+    assert (first.step, second.step) == (3020, 6020)
     assert 1000 < first.evidence["to_step"] < 3000
     assert first.message.endswith(f"to step {first.evidence['to_step']}")
     assert [row.step for row in metrics] == list(range(1000, 7000, 10))
