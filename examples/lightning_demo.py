@@ -59,16 +59,19 @@ def train(name: str, callbacks: list[L.Callback], out: Path) -> tuple[list[float
 
 
 def plot(runs: dict[str, tuple[list[float], float]], guard: AutoGuard, path: Path) -> None:
-    figure = Figure(figsize=(8, 5), layout="constrained")
-    top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
     for (name, (losses, final)), colour in zip(runs.items(), (GREY, BLUE), strict=True):
         top.semilogy(losses, colour, lw=1, label=f"{name}: validation loss {final:.2f}")
     for decision in guard.decisions:
         if decision.action == "rollback":
             top.axvline(decision.step, color=ORANGE, ls="--", lw=1, label="rollback")
     bottom.semilogy([PEAK_LR * warm_up(step) for step in range(STEPS)], GREY)
-    metrics = read_metrics(guard.log_path)
+    metrics = sorted(read_metrics(guard.log_path), key=lambda row: row.step)
     bottom.semilogy([row.step for row in metrics], [row.lr for row in metrics], BLUE)
+    middle.plot([row.step for row in metrics], [row.risk for row in metrics], BLUE, lw=1)
+    middle.axhline(0.5, color=GREY, ls=":", lw=1)
+    middle.set(ylabel="risk", ylim=(0, 1))
     top.set(ylabel="training loss", title="A warm-up that runs too high")
     top.legend(loc=(0.6, 0.2), frameon=False)
     bottom.set(xlabel="step", ylabel="learning rate")

@@ -1,6 +1,7 @@
 """Trains one job twice in a plain loop, without the guard and with it."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,12 +22,13 @@ def train(log_path: Path | None) -> float:
 
     for step in range(STEPS):
         optimizer.zero_grad()
-        loss = model(training[torch.randint(len(training), (BATCH,))])
+        batch = training[torch.randint(len(training), (BATCH,))]
+        loss = model(batch)
         loss.backward()
         if log_path is None:
             optimizer.step()
         else:
-            optimizer.step(loss=loss)
+            optimizer.step(loss=loss, recompute=partial(model, batch))
         scheduler.step()
         if step % 100 == 0:
             print(f"  step {step}: loss {loss.item():.2f}", flush=True)

@@ -146,7 +146,8 @@ def _in_risk(step: Remedies) -> Finding | None:
         return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
     due = waited >= t.STRIDE and step.seen.step >= step.run.next_contest
     on_first_plateau = now.has_loss and not now.has_learnt and now.is_untrained
-    if not due or now.risk < t.CUT_RISK or on_first_plateau:
+    persists = waited >= t.WINDOW and now.has_learnt and not now.signed
+    if not due or now.risk < (t.WARN_RISK if persists else t.CUT_RISK) or on_first_plateau:
         return None
     # A lower rate alone will do while the weights are still sound.
     sound = now.has_healed and now.update_size < t.FAST_UPDATE / 2

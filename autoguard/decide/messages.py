@@ -28,8 +28,8 @@ STEP_REASONS = {
     Step.FIRST_SPIKE: "first_gradient_spike",
 }
 SIGNALS = {
-    "rising_updates": "the updates are large and the learning rate is still rising",
-    "stall": "the loss has stopped falling while the learning rate rises",
+    "rising_updates": "the updates are large and growing",
+    "stall": "the loss has stopped falling under a rising rate",
     "norm_trend": "the gradient norm is rising",
     "norm_spread": "the gradient norm has turned erratic",
     "norm_growth": "the gradient norm has grown while the loss has not fallen",
@@ -60,6 +60,10 @@ def explain(finding: Finding, kind: Step, seen: Observation, run: RunState) -> t
     match finding:
         case Finding.RISK_RISING | Finding.RISK_HIGH | Finding.RISK_LASTING:
             return "rising_risk", _risk(now)
+        case Finding.SPIKE if kind is Step.NORMAL:
+            return "tightened_clip", _step(kind, seen, own)
+        case Finding.SPIKE:
+            return finding.value, _step(Step.SPIKE, seen, own)
         case Finding.TOO_FAST:
             size = f"each update moved the weights by {now.update_size:.1%} of their first size"
             return finding.value, f"{size}, and the loss stood at {number(now.recent.loss)}"
