@@ -24,11 +24,9 @@ from autoguard.diagnose.origin import agree
 from autoguard.engine.edits import Edits
 from autoguard.engine.resilience import OptionalWork, Task
 from autoguard.measure import shards
-from autoguard.measure.gradients import parameters_of
-from autoguard.measure.growth import Growth
-from autoguard.measure.meter import Meter, Reading
+from autoguard.measure.gradients import Growth, parameters_of
+from autoguard.measure.meter import Meter, Reading, UpdateSample
 from autoguard.measure.ranks import Ranks
-from autoguard.measure.updates import UpdateSample
 from autoguard.predict.observation import Observation
 from autoguard.record.types import Decision
 

@@ -1,6 +1,7 @@
 """Norms and scaling for gradients of any kind: missing, sparse, complex, half, sharded."""
 
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -13,6 +14,10 @@ from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
 CPU_CHUNK = 2**21
 HALVES = (torch.float16, torch.bfloat16)
+MODULES_SHOWN = 5  # of those whose gradients have grown
+
+# The parameters, the norm of each one's gradient, and the true total.
+Profile = tuple[Sequence[Tensor], Tensor, float]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -139,3 +144,47 @@ def discard(params: Iterable[Tensor]) -> None:
             grads.append(local(grad))
     for indices in by_kind(grads):
         upstream_state.foreach_zero([grads[index] for index in indices])
+
+
+class Growth:
+    """Which modules' gradients have grown most since the run was last calm."""
+
+    def __init__(self) -> None:
+        # The older of two, since the newer may already hold the start of the trouble.
+        self._calm: deque[Profile] = deque(maxlen=2)
+
+    def note_calm(self, params: Sequence[Tensor], norm: float) -> None:
+        """No host read."""
+        if profile := _profile(params, norm):
+            self._calm.append(profile)
+
+    def top(
+        self, params: Sequence[Tensor], norm: float, names: Mapping[int, str]
+    ) -> dict[str, float]:
+        profile = _profile(params, norm) if math.isfinite(norm) else None
+        if not profile or not self._calm:
+            return {}
+        before, now = _by_module(self._calm[0], names), _by_module(profile, names)
+        growth = {name: now[name] / before[name] for name in now if before.get(name, 0) > 0}
+        grown = sorted((name for name in growth if growth[name] > 1), key=lambda n: -growth[n])
+        return {name: float(f"{growth[name]:.3g}") for name in grown[:MODULES_SHOWN]}
+
+
+def _profile(params: Sequence[Tensor], norm: float) -> Profile | None:
+    moving = [param for param in params if param.grad is not None]
+    grads = [values_of(param.grad) for param in moving if param.grad is not None]
+    sizes = norm_of_each(grads)
+    return (moving, stack(sizes), norm) if moving else None
+
+
+def _by_module(profile: Profile, names: Mapping[int, str]) -> dict[str, float]:
+    params, parts, true_norm = profile
+    sizes = parts.tolist()
+    # The gradients may have been scaled or clipped, which the true total undoes.
+    factor = true_norm / (math.hypot(*sizes) or 1.0)
+    modules: dict[str, float] = defaultdict(float)
+    for param, norm in zip(params, sizes, strict=True):
+        name = names.get(id(param), "(unnamed)")
+        module = name.rpartition(".")[0] or name
+        modules[module] = math.hypot(modules[module], norm * factor)
+    return modules

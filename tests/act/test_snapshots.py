@@ -12,7 +12,7 @@ from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.measure import gradients
-from autoguard.measure.updates import UpdateSample
+from autoguard.measure.meter import UpdateSample
 from tests.act.late_gpu import LateGpu
 from tests.helpers import actions, finite, first, loss_on, make_model, same, spoil, state, train
 

@@ -26,7 +26,7 @@ from autoguard.decide.policy import Policy
 from autoguard.diagnose.audit import Audit
 from autoguard.diagnose.inspector import Inspector
 from autoguard.measure import gradients
-from autoguard.measure.updates import UpdateSample
+from autoguard.measure.meter import UpdateSample
 from autoguard.record.recorder import Recorder
 from tests.helpers import (
     ENTRIES,
