@@ -1,4 +1,4 @@
-"""Every use of another library's private name. `tests/test_upstream.py` watches each one."""
+"""Every use of another library's private name. `tests/test_upstream.py` watches them."""
 
 import _signal  # type: ignore[import-not-found]
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +16,30 @@ foreach_norm: Any = torch._foreach_norm
 SAVE_CHECKPOINT = "_save_checkpoint"
 # Those of `signal` convert to and from enums, at ten times the cost, and these run at every step.
 signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+# A context manager: the tensor's count of writes in place is afterwards what it was before.
+same_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
+# Where FSDP2 was before torch 2.6.
+OLD_FSDP2 = "torch.distributed._composable.fsdp"
+# What torch.compile, FSDP1, activation checkpointing and Fabric put into a module's path.
+WRAPPER_LEVELS = (
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+)
 
 
 def foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
     if targets:
         torch._foreach_copy_(targets, sources, non_blocking)
+
+
+def foreach_multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_zero(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
 
 
 def version(tensor: Tensor) -> int:
@@ -52,6 +71,11 @@ def uncompiled() -> Iterator[None]:
         yield
 
 
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that are in force, the innermost last."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The live table, which follows a buffer that is assigned anew."""
     return module._buffers
@@ -64,6 +88,17 @@ def pre_hooks(module: nn.Module) -> list[Any]:
 def is_flat_shard(param: Tensor) -> bool:
     """Whether FSDP1 manages this parameter, which looks like any other."""
     return hasattr(param, "_fsdp_flattened")
+
+
+def free_gathered_weights(fsdp1_unit: Any) -> None:
+    """What FSDP1 does for itself only after a backward pass."""
+    handle = fsdp1_unit._handle
+    if handle is None or not handle.uses_sharded_strategy:
+        return
+    if hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard():
+        handle.reshard(True)
+        handle.post_reshard()
+        handle._prefetched = False
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

@@ -1,4 +1,7 @@
-"""Each test fails if another library changes a private name that the guard relies on."""
+"""Each test fails if another library changes a private name that the guard relies on.
+
+What needs several ranks, as freeing FSDP1's gathered weights does, is in `tests/distributed`.
+"""
 
 import inspect
 import signal
@@ -45,6 +48,37 @@ def test_total_version():
     assert upstream.total_version(tensors) == before
     tensors[1].add_(1)
     assert upstream.total_version(tensors) > before
+
+
+def test_same_version_takes_back_the_count_of_writes():
+    tensor = torch.zeros(1)
+    with upstream.same_version(tensor):
+        tensor.add_(1)
+    assert (upstream.version(tensor), tensor.item()) == (0, 1)
+
+
+def test_the_foreach_operations_work_in_place():
+    tensors = [torch.ones(1), torch.ones(1)]
+    upstream.foreach_multiply(tensors, torch.tensor(3.0))
+    upstream.foreach_zero(tensors[:1])
+    assert tensors == [0, 3]
+
+
+def test_function_modes():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        inside = upstream.function_modes()
+    assert inside[-1] is mode and mode not in upstream.function_modes()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_wrapper_levels(one_rank):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    model = torch.compile(checkpoint_wrapper(model), backend="eager")
+    *_, (path, _) = Fabric(accelerator="cpu").setup_module(nn.Sequential(model)).named_modules()
+    assert set(path.split(".")) == {"0", *upstream.WRAPPER_LEVELS}
 
 
 def test_signal_handlers():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoguard import upstream, upstream_state
+from autoguard import upstream
 from autoguard.measure.gradients import by_kind
 from autoguard.measure.shards import floats_in, is_plain, local
 
@@ -88,7 +88,7 @@ class Buffers:
         before = self.live()
         with ExitStack() as stack:
             for buffer in before.values():
-                stack.enter_context(upstream_state.same_version(buffer))
+                stack.enter_context(upstream.same_version(buffer))
             try:
                 yield
             finally:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from autoguard import upstream, upstream_state
+from autoguard import upstream
 from autoguard.act.state import TrainingState
 from autoguard.measure import shards
 from autoguard.measure.ranks import Ranks
@@ -451,7 +451,7 @@ def _is_users_module(name: str | None) -> bool:
 
 def _fsdp_class() -> Any:
     """FSDP2's, wherever this release of torch keeps it."""
-    homes = ("torch.distributed.fsdp", upstream_state.OLD_FSDP2)
+    homes = ("torch.distributed.fsdp", upstream.OLD_FSDP2)
     return tuple(shards.loaded_class(home, "FSDPModule") for home in homes)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autoguard import upstream
 from autoguard.act.buffers import Buffers
 from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
@@ -137,8 +138,7 @@ class TrainingState:
 
 def plain_name(name: str) -> str:
     """A module's path without the levels that wrappers add."""
-    added = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
-    return ".".join(level for level in name.split(".") if level not in added)
+    return ".".join(level for level in name.split(".") if level not in upstream.WRAPPER_LEVELS)
 
 
 def state_of(optimizer: Optimizer) -> dict[Any, Any]:

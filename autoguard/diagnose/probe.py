@@ -128,7 +128,7 @@ class Tracer(TorchFunctionMode):
 
     def start(self, may_nest: bool) -> list[Operation] | None:
         """Without `may_nest` it stays off inside another mode, whose block may end first."""
-        modes = _function_modes()
+        modes = upstream.function_modes()
         if self not in modes:
             if modes and not may_nest:
                 return None
@@ -139,7 +139,7 @@ class Tracer(TorchFunctionMode):
     def stop(self) -> None:
         """Beneath another mode it cannot leave: it is idle until the next `stop`."""
         self._sink = None
-        if _function_modes()[-1:] == [self]:
+        if upstream.function_modes()[-1:] == [self]:
             self.__exit__(None, None, None)
 
     def __torch_function__(
@@ -281,10 +281,6 @@ class Probe:
         elif running is None and self._learning and sum(map(len, self._outside)) < MAX_EVENTS:
             self._operations = self._tracer.start(may_nest=False)
             self._outside += [] if self._operations is None else [self._operations]
-
-
-def _function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
 
 
 def _fills(args: Any, kwargs: Any) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autoguard import upstream, upstream_state
+from autoguard import upstream
 from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
@@ -125,7 +125,7 @@ def multiply(params: Iterable[Tensor], factor: float | Tensor) -> None:
     for indices in by_kind(grads):
         group = [grads[index] for index in indices]
         near = factor.to(group[0].device).reshape(()) if isinstance(factor, Tensor) else factor
-        upstream_state.foreach_multiply(group, near)
+        upstream.foreach_multiply(group, near)
 
 
 def unscale(params: Iterable[Tensor], scale: Tensor) -> None:
@@ -143,7 +143,7 @@ def discard(params: Iterable[Tensor]) -> None:
         elif grad is not None:
             grads.append(local(grad))
     for indices in by_kind(grads):
-        upstream_state.foreach_zero([grads[index] for index in indices])
+        upstream.foreach_zero([grads[index] for index in indices])
 
 
 class Growth:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from autoguard import upstream, upstream_state
+from autoguard import upstream
 
 FSDP = "torch.distributed.fsdp"
 
@@ -124,10 +124,10 @@ def flat_units(params: Sequence[Tensor]) -> list[nn.Module]:
 def reshard(models: Iterable[nn.Module]) -> None:
     """FSDP keeps gathered weights after a lone forward pass, and would use them though stale."""
     fsdp1 = loaded_class(FSDP, "FullyShardedDataParallel")
-    fsdp2 = tuple(loaded_class(name, "FSDPModule") for name in (FSDP, upstream_state.OLD_FSDP2))
+    fsdp2 = tuple(loaded_class(name, "FSDPModule") for name in (FSDP, upstream.OLD_FSDP2))
     units: list[Any] = [module for model in models for module in model.modules()]
     for unit in units:
         if isinstance(unit, fsdp1):
-            upstream_state.free_gathered_weights(unit)
+            upstream.free_gathered_weights(unit)
         elif isinstance(unit, fsdp2):
             unit.reshard()

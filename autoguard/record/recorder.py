@@ -25,7 +25,7 @@ logger = logging.getLogger("autoguard")
 KEPT_DECISIONS = 10_000
 KEPT_ROWS = 4_000  # of metrics, for the closing advice; under 1 MB
 # These can come at every step, so `logging` gets only the first few and every doubling after.
-FREQUENT = frozenset({"clip", "skip", "warn"})
+FREQUENT = frozenset({"clip", "skip", "warn", "rescale"})
 SHOWN_IN_FULL = 3
 QUIET = frozenset({"hold", "relax"})
 COLUMNS = ("step", "loss", "grad_norm", "risk", "lr", "clip_norm")
