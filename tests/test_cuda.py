@@ -69,7 +69,7 @@ class Run:
 
     @property
     def store(self):
-        return self.optimizer._engine.actuator.store
+        return self.optimizer._engine._control.actuator.store
 
     @property
     def rollbacks(self):

@@ -19,6 +19,7 @@ from autoguard.act.state import Part, TrainingState
 from autoguard.act.tree import Outline, size_of
 from autoguard.measure.gradients import by_kind, parameters_of
 from autoguard.measure.ranks import Ranks
+from autoguard.measure.shards import is_sharded
 
 ATTEMPTS = 3  # at one copy: Ctrl-C is often pressed twice
 T = TypeVar("T")
@@ -194,6 +195,23 @@ class Snapshots:
             aside.clear()
             aside.update(freed)
             self._write(old)
+
+    def model_on_host(self, key: int) -> dict[int, Tensor]:
+        """Copies of the snapshot's weights and buffers, by the id of the live tensor.
+
+        It touches no device. Empty unless this rank holds all of them, whole and in host memory.
+        """
+        if not self.holds(key) or is_sharded(self._state.weights):
+            return {}
+        found = {}
+        for name, part in self._state.model_parts().items():
+            if (copy := self._held[key].get(name)) is None:
+                continue
+            if copy.on_gpu or copy.division.pieces:
+                return {}
+            for live, index in copy.outline.places(part.get()):
+                found[id(live)] = copy.tensors[index].clone()
+        return found
 
     def give_way(self) -> None:
         """Moves the snapshots from the GPU to the host if the run's peak has come too near."""

@@ -90,6 +90,11 @@ class Outline:
         tree = builder.build(self.root, live)
         return tree, [builder.tensors[index] for index in range(len(builder.tensors))]
 
+    def places(self, live: list[Tensor] | dict[Any, Tensor]) -> list[tuple[Tensor, int]]:
+        """Of a flat tree: each plain tensor of `live`, and the index of its values."""
+        keys = range(len(live)) if isinstance(live, list) else live.keys() & self.root.keys()
+        return [(live[k], self.root[k].index) for k in keys if isinstance(self.root[k], _Leaf)]
+
 
 class _Reader:
     def __init__(self) -> None:

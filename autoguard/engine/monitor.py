@@ -140,11 +140,17 @@ class Monitor:
         return agree(self._attempt(Task.AUDIT, self.inspector.audit.find, cause), self.meter.ranks)
 
     def measure(
-        self, step: int, index: int, scaling: Scaling, can_compare: bool, snapshot_lost: bool
+        self,
+        step: int,
+        index: int,
+        params: list[Tensor],
+        scaling: Scaling,
+        can_compare: bool,
+        snapshot_lost: bool,
     ) -> Measured:
         """A healthy step's one collective and one host read."""
         optimizer, meter = self._state.optimizers[index], self.meter
-        params, micro_batches = parameters_of(optimizer), len(meter.losses)
+        micro_batches = len(meter.losses)
         flags = self._attempt(Task.EDITS, self.edits.look) or (False, False)
         flags += (can_compare and bool(self.window.recomputes),)
         # The flags travel with the rates, of which every rank takes the first rank's.

@@ -2,15 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from autoguard.act.comparison import describe_error
@@ -32,11 +33,6 @@ logger = logging.getLogger("autoguard")
 
 BLAMES_DATA = ("bad_input", "outlying_batches")
 SKIPS_NAMED = 50
-LOST_DEVICE = (
-    "A kernel's check of its input failed, and nothing more can run on that device. Most often an "
-    "id or a label is out of range, or a probability is NaN. Resume from your last checkpoint with "
-    "CUDA_LAUNCH_BLOCKING=1 to see which call it is."
-)
 
 Files = tuple[str | None, str | None]  # where the checkpoint and the offending batch lie
 # A framework's own way to write a checkpoint. Collective; it returns where the checkpoint lies.
@@ -79,16 +75,10 @@ def diagnose(stop: Stop, fault: Fault, error: Exception | None, scale_fell: bool
     return explain(fault, situation, stop.tried)
 
 
-def add_diagnosis(
-    error: Exception, fault: Fault | None, step: int, salvage: "Salvage | None"
-) -> None:
-    """For an error that must rise. With no `fault`, it is a device-side assert."""
-    situation = "the forward pass raised an error that the guard cannot go on from"
-    words = LOST_DEVICE if fault is None else str(explain(fault, situation, []))
-    sound = fault is None or fault.cause != "stored_state"
-    files = (None, None) if salvage is None else salvage.write_alone(with_state=sound)
+def add_note(error: BaseException, step: int, words: str, files: Files) -> None:
+    """For an error that must rise."""
     note = _report(f"autoguard, at step {step}:", words, None, files)
-    # As `add_note` does. Python 3.10 has no such method, and shows no notes.
+    # As the error's own `add_note` does. Python 3.10 has none, and shows no notes.
     vars(error).setdefault("__notes__", []).append(note)
     logger.error("%s", note)
 
@@ -144,18 +134,31 @@ class Salvage:
 
     def write_alone(self, with_state: bool) -> Files:
         """For a rank that cannot reach the others, and so cannot gather a sharded state."""
-        path = self._free_path(f"-rank{self.ranks.rank}" if self.ranks.size > 1 else "")
+        path = self._own_path()
         if path is None:
             return None, None
         whole = with_state and not shards.is_sharded(self.state.weights)
         checkpoint = _attempt(lambda p: _write(self._content(False), p), path) if whole else None
         return checkpoint, self._write_batch(path)
 
+    def write_weights(self, values: Mapping[int, Tensor]) -> str | None:
+        """`values` stand in for the models' tensors, by their ids. Those are not read."""
+        content = {}
+        for index, model in enumerate(self.state.models):
+            named = chain(model.named_parameters(remove_duplicate=False), model.named_buffers())
+            own = {name: values[id(live)] for name, live in named if id(live) in values}
+            content[_numbered("model", index)] = own
+        path = self._own_path()
+        return _attempt(partial(_write, content), path) if path and content else None
+
     def write_skipped_batch(self, batch: Any) -> str | None:
         path = self._free_path("-skipped")
         if path is None:
             return None
         return _attempt(partial(_write, batch), path.with_suffix(".batch.pt"))
+
+    def _own_path(self) -> Path | None:
+        return self._free_path(f"-rank{self.ranks.rank}" if self.ranks.size > 1 else "")
 
     def _free_path(self, tag: str) -> Path | None:
         """An earlier stop's files are never overwritten."""
@@ -193,16 +196,20 @@ class Salvage:
         if not state.models:
             content["parameters"] = [weight.data for weight in state.weights]
         for index, model in enumerate(state.models):
-            content[f"model_{index}" if index else "model"] = model.state_dict()
+            content[_numbered("model", index)] = model.state_dict()
         for index, optimizer in enumerate(state.optimizers):
             if consolidated or not _is_zero(optimizer):
                 saved = {**optimizer.state_dict(), "autoguard": self.guard()}
-                content[f"optimizer_{index}" if index else "optimizer"] = saved
+                content[_numbered("optimizer", index)] = saved
         if state.extras:
             content["extras"] = {name: extra.state_dict() for name, extra in state.extras.items()}
         if self.scaler is not None:
             content["scaler"] = self.scaler.state_dict()
         return content
+
+
+def _numbered(name: str, index: int) -> str:
+    return f"{name}_{index}" if index else name
 
 
 def _is_zero(optimizer: Optimizer) -> bool:

@@ -99,7 +99,7 @@ class AutoGuard(GuardCallback, Callback):
         scaler = getattr(plugin, "scaler", None)
         self._begin(trainer.optimizers, pl_module, _log_folder(trainer), scaler)
         self._trainer, self._clips_by_hand = trainer, _may_clip_by_hand(pl_module)
-        engine.save_checkpoint = partial(_save_at_stop, trainer)
+        engine.save_stops_with(partial(_save_at_stop, trainer))
         self._patch(trainer.strategy, "training_step", partial(self._training_step, pl_module))
         self._patch(plugin, "clip_grad_by_norm", self._clip_by_norm)
         self._patch(plugin, "clip_grad_by_value", self._clip_otherwise)

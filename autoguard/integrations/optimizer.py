@@ -66,10 +66,9 @@ class GuardedOptimizer(Guard, Optimizer):
         startup.check_supported(optimizer, model)
         _check_arguments(optimizer, model, share_with)
         if share_with is None:
-            engine = Engine(as_config(config), log_path, on_decision)
             if process_group is None and isinstance(model, nn.parallel.DistributedDataParallel):
                 process_group = model.process_group
-            engine.process_group = process_group
+            engine = Engine(as_config(config), log_path, on_decision, process_group)
         elif (config, log_path, on_decision, process_group) == (None,) * 4:
             engine = share_with._engine
         else:

@@ -77,7 +77,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
             engine.load_state_dict(saved["guard"])
         else:
             engine.new_optimizers()
-        engine.save_checkpoint = partial(_save_at_stop, trainer)
+        engine.save_stops_with(partial(_save_at_stop, trainer))
         # The hooks give no loss, come after clipping, and come after a save or an evaluation.
         self._patch(trainer, "training_step", partial(self._training_step, trainer))
         self._patch(trainer, "compute_loss", partial(self._compute_loss, trainer))

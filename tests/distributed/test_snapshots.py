@@ -192,4 +192,4 @@ def test_a_guard_under_ddp_shares_its_snapshots_and_rolls_back_exactly(damage):
         optimizer.step(loss=loss, recompute=batch_loss)
     assert_same(net.state_dict(), past[rollbacks[0].evidence["to_step"]])
     whole = 3 * sum(param.nbytes for param in net.parameters())
-    assert sum(gather(optimizer._engine.actuator.store.nbytes)) < 1.2 * 5 * whole
+    assert sum(gather(optimizer._engine._control.actuator.store.nbytes)) < 1.2 * 5 * whole

@@ -1,11 +1,15 @@
 """An exception that bad numbers caused is a bad step. Every other one passes through."""
 
+import copy
 import math
+import re
 from functools import partial
 
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from autoguard import AutoGuard, GuardedOptimizer, TrainingDiverged
 from tests.helpers import Job, Module, actions, finite, first, make_trainer, same, state
@@ -119,15 +123,44 @@ def test_an_observer_explains_the_error_and_lets_it_rise(tmp_path):
     assert "Likely cause" in caught.value.__notes__[0]
 
 
-def test_a_device_side_assert_rises_with_advice(tmp_path):
-    def asserting(loss, index):
-        if index == 9:
-            raise RuntimeError("CUDA error: device-side assert triggered")
-        return loss
+class LostDevice(TorchDispatchMode):
+    """Any operation on the live values fails, as it does on a GPU after an assert."""
 
-    with pytest.raises(RuntimeError, match="device-side") as caught:
-        run(Job(shape_loss=asserting), "closure", tmp_path)
-    assert "CUDA_LAUNCH_BLOCKING" in caught.value.__notes__[0]
+    def __init__(self, model):
+        super().__init__()
+        self.lost = {value.data_ptr() for value in model.state_dict().values()}
+        self.lost |= {param.grad.data_ptr() for param in model.parameters()}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        read = [] if op.is_view else tree_leaves(args)
+        if any(isinstance(a, torch.Tensor) and a.data_ptr() in self.lost for a in read):
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("seen_in", ["forward", "step"])
+def test_after_a_device_side_assert_a_snapshots_weights_are_saved(seen_in, log):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.01), model, log_path=log)
+    states = []
+
+    def forward():
+        return model(torch.randn(32, 4)).square().mean()
+
+    for _ in range(150):
+        optimizer.zero_grad()
+        (loss := forward()).backward()
+        optimizer.step(loss=loss)
+        states.append(copy.deepcopy(model.state_dict()))
+    with pytest.raises(RuntimeError, match="device-side") as caught, LostDevice(model):
+        optimizer.compute_loss(forward) if seen_in == "forward" else optimizer.step(loss=loss)
+    (note,), (path,) = caught.value.__notes__, log.parent.glob("*.ckpt")
+    assert "CUDA_LAUNCH_BLOCKING" in note and str(path) in note
+    step = int(re.search(r"from step (\d+)", note)[1])
+    saved = torch.load(path, weights_only=True)["model"]
+    torch.testing.assert_close(saved, dict(states[step - 1]), rtol=0, atol=0)
+    assert step > 0
 
 
 def test_under_manual_optimization_the_error_rises_with_a_diagnosis_and_a_checkpoint(tmp_path):

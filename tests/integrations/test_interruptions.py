@@ -335,7 +335,7 @@ def test_micro_batches_do_not_pile_up_on_an_accelerator(tmp_path):
             return index, torch.empty(4, device="meta")
 
         def on_train_batch_start(self, *_):
-            kept = guard._engine.monitor.inspector.batches
+            kept = guard._engine._control.monitor.inspector.batches
             counts.append(sum(each is not None for each in kept))
 
         def training_step(self, data):
