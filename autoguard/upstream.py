@@ -16,6 +16,8 @@ foreach_norm: Any = torch._foreach_norm
 SAVE_CHECKPOINT = "_save_checkpoint"
 # Those of `signal` convert to and from enums, at ten times the cost, and these run at every step.
 signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+# Of a tensor. It grows with each write in place.
+version: Callable[[Tensor], int] = attrgetter("_version")
 # A context manager: the tensor's count of writes in place is afterwards what it was before.
 same_version: Any = torch.autograd.grad_mode._unsafe_preserve_version_counter
 # Where FSDP2 was before torch 2.6.
@@ -42,13 +44,8 @@ def foreach_zero(tensors: list[Tensor]) -> None:
     torch._foreach_zero_(tensors)
 
 
-def version(tensor: Tensor) -> int:
-    """Grows with each write in place."""
-    return tensor._version
-
-
 def total_version(tensors: Sequence[Tensor]) -> int:
-    return sum(map(attrgetter("_version"), tensors))
+    return sum(map(version, tensors))
 
 
 def after_state_dict(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:

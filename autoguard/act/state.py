@@ -83,7 +83,8 @@ class TrainingState:
     def has_grown(self, index: int, params: list[Tensor]) -> bool:
         """Whether parameters were added or unfrozen since the last scan."""
         count, frozen = self._scanned.get(index, (-1, []))
-        return len(params) != count or any(p.requires_grad or p.grad is not None for p in frozen)
+        thawed = bool(frozen) and any(p.requires_grad or p.grad is not None for p in frozen)
+        return thawed or len(params) != count
 
     def scan(self) -> None:
         """Covers the parameters that train by now. Frozen ones are never copied."""

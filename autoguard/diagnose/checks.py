@@ -175,6 +175,8 @@ class BufferCheck:
 
     def screen(self) -> Tensor | None:
         """Zero, or NaN if `find` has something to look at. No host read."""
+        if not self._buffers.saved():
+            return None
         vectors: dict[Any, list[Tensor]] = defaultdict(list)
         others: dict[Any, list[Tensor]] = defaultdict(list)
         for buffer in self._watched().values():

@@ -1,7 +1,7 @@
 """Owns the parts of one guard, and carries out whatever comes with no step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any, NoReturn
 
@@ -286,17 +286,9 @@ class Controller:
 
     # What the rest share.
 
-    @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def at_work(self) -> AbstractContextManager[None]:
         """Nothing interrupts what is inside: a signal or a Ctrl-C comes out at its end."""
-        with DeferredSignals():
-            was_busy, self.busy = self.busy, True
-            try:
-                yield
-            finally:
-                self.busy = was_busy
-        if self.actuator is not None and not was_busy:
-            self.actuator.raise_interrupt()
+        return _AtWork(self)
 
     def ask(self, question: Callable[..., Any], *arguments: Any) -> Any:
         """The policy's answer, or None if it has failed, which it does alike on all ranks."""
@@ -313,3 +305,21 @@ class Controller:
 
     def parameters(self) -> list[Tensor]:
         return [param for optimizer in self.state.optimizers for param in parameters_of(optimizer)]
+
+
+class _AtWork:
+    """Not a generator, whose set-up would cost a small model's step more than this does."""
+
+    def __init__(self, control: Controller) -> None:
+        self._control, self._signals, self._was_busy = control, DeferredSignals(), control.busy
+
+    def __enter__(self) -> None:
+        self._signals.hold()
+        self._control.busy = True
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        control = self._control
+        control.busy = self._was_busy
+        self._signals.release()
+        if kind is None and control.actuator is not None and not self._was_busy:
+            control.actuator.raise_interrupt()

@@ -200,11 +200,16 @@ class Engine:
             window.add_recompute(again, only_one)
         return result
 
-    def observe(self, loss: Any, again: Recompute | None = None) -> None:
-        """One micro-batch's loss, free of any loss scale. The step's is their mean."""
-        if loss is not None and not self.replaying:
-            self._control.monitor.window.add_loss(loss)
-        if again is not None and not self.replaying:
+    def observe(self, loss: Any, again: Recompute | None = None, last: bool = False) -> None:
+        """One micro-batch's loss, free of any loss scale. The step's is their mean.
+
+        `last` says that `run` follows at once, which saves a copy.
+        """
+        if self._control.replaying:
+            return
+        if loss is not None:
+            self._control.monitor.window.add_loss(loss, last)
+        if again is not None:
             self._control.monitor.window.add_recompute(again)
 
     def gradients_cleared(self, index: int) -> None:

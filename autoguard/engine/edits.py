@@ -48,7 +48,9 @@ class Edits:
             if len(self._find_masks()) > len(self._masks):
                 return True
             self._buffer_count = count
-        return any(table.get(name, mask) is not mask for table, name, mask in self._masks)
+        return bool(self._masks) and any(
+            table.get(name, mask) is not mask for table, name, mask in self._masks
+        )
 
     def _find_masks(self) -> list[tuple[Any, str, Tensor | None]]:
         return [

@@ -59,11 +59,11 @@ class Window:
         """It is abandoned only if more follows, as many loops clear just before backward."""
         self._old_losses = self._old_recomputes = True
 
-    def add_loss(self, loss: Any) -> None:
+    def add_loss(self, loss: Any, last: bool) -> None:
         if self._old_losses:
             self._meter.losses.clear()
             self._old_losses = False
-        self._meter.observe(loss)
+        self._meter.observe(loss, last)
 
     def add_recompute(self, recompute: Recompute, only_one: bool = False) -> None:
         """With `only_one` the earlier micro-batches are let go, unless one of them raised."""
@@ -152,19 +152,17 @@ class Monitor:
         optimizer, meter = self._state.optimizers[index], self.meter
         micro_batches = len(meter.losses)
         flags = self._attempt(Task.EDITS, self.edits.look) or (False, False)
-        flags += (can_compare and bool(self.window.recomputes),)
         # The flags travel with the rates, of which every rank takes the first rank's.
-        values = [*scheduled_rates(optimizer), *map(float, flags)]
+        values = [*scheduled_rates(optimizer), *flags, can_compare and bool(self.window.recomputes)]
         screen = self._attempt(Task.CHECKS, self.inspector.screen, meter.state_screen)
         meter.state_screen = meter.state_screen if screen is None else screen
-
-        def read(with_norm: bool) -> Reading:
+        meter.snapshot_lost = snapshot_lost or bool(self._optional.failures)
+        arguments = index, params, values, scaling.scale, scaling.grad_scale is not None
+        if (reading := self._attempt(Task.GRADIENTS, meter.read, *arguments)) is None:
             meter.snapshot_lost = snapshot_lost or bool(self._optional.failures)
-            if not with_norm:  # as if it had been measured before, and found to be missing
-                meter.early_norms[index] = None, True  # type: ignore[assignment]
-            return meter.read(index, params, values, scaling.scale, scaling.grad_scale is not None)
-
-        reading = self._attempt(Task.GRADIENTS, read, True) or read(False)
+            # As if the norm had been measured before, and found to be missing.
+            meter.early_norms[index] = None, True  # type: ignore[assignment]
+            reading = meter.read(*arguments)
         *reading.rates, edited, pruned, comparable = reading.rates
         seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, index)
         seen.can_compare, seen.edited = bool(comparable), bool(edited)
@@ -238,7 +236,7 @@ class Monitor:
         sample = attempt(Task.UPDATES, UpdateSample, now.params) if sample_due else None
         update()
         if sample is not None:
-            self.meter.update_sizes[index] = attempt(Task.UPDATES, sample.size)
+            self.meter.update_sizes[index] = attempt(Task.UPDATES, sample.sizes) or []
         attempt(Task.CHECKS, self.inspector.after_update, index, now.params)
         # The first update makes the optimizer's state, and shows at once if its arithmetic fails.
         if first or self.inspector.armed:

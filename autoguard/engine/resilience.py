@@ -26,9 +26,9 @@ MOST_FAILURES = 3  # of one task; a single one may be a passing shortage of memo
 
 
 class DeferredSignals:
-    """Inside, Python's signal handlers wait. The same signal sent twice gets through at once."""
+    """Makes Python's signal handlers wait. The same signal sent twice gets through at once."""
 
-    def __enter__(self) -> None:
+    def hold(self) -> None:
         self._handlers: dict[int, Any] = {}
         self._waiting: dict[int, Any] = {}
         self._inside = False  # so that a handler which an interrupt leaves in place holds nothing
@@ -39,7 +39,7 @@ class DeferredSignals:
                     upstream.set_signal_handler(number, self._receive)
         self._inside = True
 
-    def __exit__(self, *_: Any) -> None:
+    def release(self) -> None:
         self._inside = False
         for number, handler in self._handlers.items():
             if upstream.signal_handler(number) == self._receive:

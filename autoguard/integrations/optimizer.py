@@ -241,7 +241,7 @@ class GuardedOptimizer(Guard, Optimizer):
     @torch.compiler.disable
     def _run(self, inner_step: Closure, loss: Any, again: Recompute | None) -> Any:
         engine, returned = self._engine, [None]
-        engine.observe(loss, again)
+        engine.observe(loss, again, last=True)
         if engine.step == 1 and not engine.has_loss:
             engine.warn_once(
                 "no loss given",

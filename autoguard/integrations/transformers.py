@@ -154,7 +154,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
             raise
 
     def _run(self, index: int, update: Closure) -> None:
-        self._engine.observe(self._loss)
+        self._engine.observe(self._loss, last=True)
         with self._ending_on_error():
             super()._run(index, update)
         self._window.clear()

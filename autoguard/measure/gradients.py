@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,21 @@ from autoguard.measure.shards import is_dtensor, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
 CPU_CHUNK = 2**21
+# Elements in the mean tensor. Below this a CPU joins them faster than it takes their norms singly.
+CPU_SMALL = 2**12
 HALVES = (torch.float16, torch.bfloat16)
 MODULES_SHOWN = 5  # of those whose gradients have grown
 
+Norm = Callable[[list[Tensor]], Tensor]
 # The parameters, the norm of each one's gradient, and the true total.
 Profile = tuple[Sequence[Tensor], Tensor, float]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    params: list[Tensor] = []
+    for group in optimizer.param_groups:
+        params += group["params"]
+    return params
 
 
 def values_of(tensor: Tensor) -> Tensor:
@@ -70,9 +76,11 @@ def _norms_of_a_kind(tensors: list[Tensor]) -> tuple[Tensor, ...]:
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
     """Scalars from any devices as one vector, on an accelerator where one holds any of them."""
-    device = next((s.device for s in scalars if not s.is_cpu), None)
-    if device is not None:
-        scalars = [s if s.device == device else s.to(device, non_blocking=True) for s in scalars]
+    for scalar in scalars:
+        if not scalar.is_cpu:
+            device = scalar.device
+            moved = [s if s.device == device else s.to(device, non_blocking=True) for s in scalars]
+            return torch.stack(moved)
     return torch.stack(list(scalars))
 
 
@@ -103,18 +111,27 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
     return total(shares) if shares else None
 
 
-def are_uniform(params: Sequence[Tensor]) -> bool:
-    """Whether their gradients, if dense, can go to `uniform_norm` without being sorted."""
-    if len({(param.device, param.dtype) for param in params}) != 1:
-        return False
+def quick_norm_for(params: Sequence[Tensor]) -> Norm | None:
+    """A quicker `own_norm` for one rank, if the parameters are alike. It takes dense gradients.
+
+    In a small model, a look at each gradient to sort it costs as much as the norm itself.
+    """
     plain = all(type(param) is nn.Parameter for param in params)
-    return plain and not any(param.is_cpu and param.numel() > CPU_CHUNK for param in params)
+    if not plain or len({(param.device, param.dtype) for param in params}) != 1:
+        return None
+    sizes = [param.numel() for param in params]
+    if params[0].is_cpu and sum(sizes) <= min(CPU_CHUNK, CPU_SMALL * len(sizes)):
+        return _norm_of_joined
+    return None if params[0].is_cpu and max(sizes) > CPU_CHUNK else _norm_of_alike
 
 
-def uniform_norm(params: Sequence[Tensor]) -> Tensor | None:
-    """`own_norm` on one rank. In a small model, a look at each gradient costs as much as this."""
-    grads = [grad for param in params if (grad := param.grad) is not None]
-    return torch.linalg.vector_norm(torch.stack(_norms_of_a_kind(grads))) if grads else None
+def _norm_of_alike(tensors: list[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(_norms_of_a_kind(tensors)))
+
+
+def _norm_of_joined(tensors: list[Tensor]) -> Tensor:
+    joined = torch.cat([tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors])
+    return torch.linalg.vector_norm(joined.float() if joined.dtype in HALVES else joined)
 
 
 @torch.no_grad()

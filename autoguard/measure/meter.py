@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import geometric_mean, median_low
 from typing import Any
 
 import torch
@@ -51,16 +52,18 @@ class Meter:
     losses: list[Scalar] = field(default_factory=list)
     # A norm from before the user's clipping, and whether nothing but that clipping followed.
     early_norms: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
-    update_sizes: dict[int, Tensor | None] = field(default_factory=dict)
+    update_sizes: dict[int, list[Tensor]] = field(default_factory=dict)
     # The size of the weights, if it was measured; non-finite when the state needs a closer look.
     state_screen: Scalar = 0.0
     screened_update: bool = False  # the screen ran straight after an update
     snapshot_lost: bool = False
-    # For each list of parameters, by its first, its length and its dtype.
-    _uniform: dict[tuple[int, int, torch.dtype], bool] = field(default_factory=dict)
+    # For each list of parameters, by its first, its length, its dtype and its place.
+    _quick_norms: dict[tuple[Any, ...], gradients.Norm | None] = field(default_factory=dict)
 
-    def observe(self, loss: Any) -> None:
-        self.losses.append(_as_scalar(loss))
+    def observe(self, loss: Any, last: bool = False) -> None:
+        """The `last` is read at once. Others are copied, as a CUDA graph reuses its tensor."""
+        loss = _as_scalar(loss)
+        self.losses.append(loss if last or isinstance(loss, float) else loss.clone())
 
     def forget(self, index: int) -> None:
         self.losses.clear()
@@ -68,14 +71,15 @@ class Meter:
 
     def own_norm(self, params: Sequence[Tensor]) -> Tensor | None:
         if self.ranks.size == 1 and params:
-            key = id(params[0]), len(params), params[0].dtype
-            if key not in self._uniform:
-                self._uniform[key] = gradients.are_uniform(params)
-            if self._uniform[key]:
+            key = id(params[0]), len(params), params[0].dtype, params[0].is_cpu
+            if key not in self._quick_norms:
+                self._quick_norms[key] = gradients.quick_norm_for(params)
+            if quick_norm := self._quick_norms[key]:
+                grads = [grad for param in params if (grad := param.grad) is not None]
                 try:
-                    return gradients.uniform_norm(params)
+                    return quick_norm(grads) if grads else None
                 except RuntimeError:  # a sparse gradient, or a layer that has been moved
-                    self._uniform[key] = False
+                    self._quick_norms[key] = None
         return gradients.own_norm(params, self.ranks.size, self.flat_shards)
 
     def whole_norm(self, params: Sequence[Tensor]) -> Tensor:
@@ -129,20 +133,24 @@ class Meter:
             now = now / scale.to(now.device).reshape(()) if scaled and scale is not None else now
             norm = now if norm is None else torch.maximum(norm, now)
         loss = _mean(self.losses) if self.losses else None
-        sizes = self.update_sizes.pop(index, None)
-        size, weight = (None, None) if sizes is None else sizes.unbind()
-        known = [loss, norm, size, None if scale is None else scale.reshape(()), weight]
+        known = [loss, norm, None if scale is None else scale.reshape(())]
+        sizes = self.update_sizes.pop(index, [])
         flags = [self.state_screen, float(self.snapshot_lost)]
         self.losses.clear()
         screened = self.screened_update
         self.state_screen, self.snapshot_lost, self.screened_update = 0.0, False, False
         if self.ranks.size == 1:
+            known += sizes
             values = _read([*known, *flags, *rates])
             own = values[:2]
-        else:
+        else:  # the ranks' samples may differ in length
+            known += sizes + [None] * (2 * MATRICES - len(sizes))
             values, own = self._reduce(known, flags, rates)
-        weight, screen, lost = values[4] or None, values[5], values[6] > 0
-        return Reading(*values[:4], values[7:], screen, lost, screened, *own, weight)  # type: ignore[call-arg]
+        count = len(known)
+        size, weight = _typical(values[3:count]) if count > 3 else (None, None)
+        screen, lost, *shared = values[count:]
+        measured = values[0], values[1], size, values[2], shared
+        return Reading(*measured, screen, lost > 0, screened, own[0], own[1], weight)
 
     def _reduce(
         self, known: list[Any], flags: list[Scalar], rates: Sequence[Scalar]
@@ -181,8 +189,7 @@ def _as_scalar(loss: Any) -> Scalar:
                 "reduce it first, for example with loss.mean()"
             )
         loss = local(loss) if is_dtensor(loss) else loss.detach()
-        # A copy, since a CUDA graph writes each loss to the same tensor.
-        return (loss.reshape(()) if loss.ndim else loss).clone()
+        return loss.reshape(()) if loss.ndim else loss
     if isinstance(loss, numbers.Real):
         return float(loss)
     raise TypeError(
@@ -198,14 +205,17 @@ def _mean(losses: list[Scalar]) -> Scalar:
 
 
 def _read(values: list[Any]) -> list[Any]:
-    """The same list with its tensors as floats. This is the step's one host read."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    floats = iter(gradients.stack(tensors).tolist() if tensors else ())
-    return [next(floats) if isinstance(value, Tensor) else value for value in values]
+    """Replaces the list's tensors by floats. This is the step's one host read."""
+    places = [place for place, value in enumerate(values) if isinstance(value, Tensor)]
+    if places:
+        numbers = gradients.stack([values[place] for place in places]).tolist()
+        for place, number in zip(places, numbers, strict=True):
+            values[place] = number
+    return values
 
 
 class UpdateSample:
-    """How far an update moves a sample of the weights. Made before it; `size()` after it."""
+    """How far an update moves a sample of the weights. Made before it; `sizes()` after it."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         moving = [param for param in params if param.grad is not None]
@@ -218,23 +228,25 @@ class UpdateSample:
         self._views = [_spread(w, count) for w in weights if w.device == weights[0].device]
         self._before = self._values() if weights else None
 
-    def size(self) -> Tensor | None:
-        """Two numbers, with no host read: the update's size, and that of the weights before it.
-
-        The first is the median over the matrices of |change| / |weights|. The second is the
-        geometric mean of the |weights| that are not zero, or zero if all are.
-        """
+    def sizes(self) -> list[Tensor]:
+        """For each matrix in turn, the size of its move and its own size before. No host read."""
         if self._before is None:
-            return None
-        moves = torch.linalg.vector_norm(self._values().sub_(self._before), dim=1)
-        weights = torch.linalg.vector_norm(self._before, dim=1)
-        update = moves.div_(weights).nan_to_num_(0.0, posinf=0.0).median()
-        count = weights.count_nonzero()
-        typical = weights.log_().nan_to_num_(0.0, 0.0, 0.0).sum().div_(count).exp_()
-        return torch.stack((update, typical.nan_to_num_(0.0)))
+            return []
+        both = torch.stack((self._values().sub_(self._before), self._before), dim=1)
+        return list(torch.linalg.vector_norm(both, dim=2).view(-1).unbind())
 
     def _values(self) -> Tensor:
         return torch.cat(self._views).view(len(self._views), -1).float()
+
+
+def _typical(sizes: list[float | None]) -> tuple[float | None, float | None]:
+    """Of a sample's sizes: the median of move / weights, and the weights' geometric mean."""
+    known = [size for size in sizes if size is not None]
+    moves, weights = known[::2], known[1::2]
+    ratios = [move / (weight or math.inf) for move, weight in zip(moves, weights, strict=True)]
+    ratios = [ratio if math.isfinite(ratio) else 0.0 for ratio in ratios]
+    weights = [weight for weight in weights if 0 < weight < math.inf]
+    return median_low(ratios) if ratios else None, geometric_mean(weights) if weights else None
 
 
 def _readable(weight: Tensor) -> bool:

@@ -199,7 +199,8 @@ class Recorder:
         self._rows.append(row)
         if len(self._rows) > KEPT_ROWS:
             del self._rows[: KEPT_ROWS // 2 : 2]  # the older a stretch, the fewer rows it keeps
-        self._write("metrics", dict(zip(COLUMNS, row, strict=True)))
+        if self.writer is not None:
+            self._write("metrics", dict(zip(COLUMNS, row, strict=True)))
 
     def _write(self, kind: str, fields: dict[str, Any]) -> None:
         if self.writer is not None and self.leads:

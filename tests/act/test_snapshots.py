@@ -295,7 +295,7 @@ def test_measuring_needs_no_values_and_mixes_no_devices():
 def test_sampling_the_update_needs_no_values():
     param = nn.Parameter(torch.empty(64, 64, device="meta"))
     param.grad = torch.empty_like(param)
-    assert UpdateSample([param]).size().is_meta
+    assert [size.is_meta for size in UpdateSample([param]).sizes()] == [True, True]
 
 
 def marks(model):

@@ -362,7 +362,7 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
     ("owner", "name"),
     [
         (gradients, "own_norm"),
-        (UpdateSample, "size"),
+        (UpdateSample, "sizes"),
         (Audit, "screen"),
         (Audit, "find_at_start"),
         (Inspector, "check"),

@@ -72,7 +72,7 @@ def reading_after_a_move_of_one(*values):
         param.grad = torch.ones_like(param)
     meter, sample = Meter(), UpdateSample(params)
     torch.optim.SGD(params, lr=1.0).step()
-    meter.update_sizes[0] = sample.size()
+    meter.update_sizes[0] = sample.sizes()
     return meter.read(0, params, [1.0], None, False)
 
 
