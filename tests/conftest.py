@@ -1,8 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from tests.accelerators import reset_accelerate
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # trl would report its use to the Hub
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -95,6 +95,8 @@ class Controller:
             parts = self.monitor, self.scale, self.optional
             self.actuator = Actuator(state, self.config, *parts, self.recorder.warn_once)
             self.actuator.comparison.watchers.append(self.ids)
+            if self.config.recompute and (message := startup.recompiles_to_compare(state)):
+                self.recorder.warn_once("torch.compile", message)
             if key is not None:
                 self.actuator.move_snapshots(Plan(snapshot=key), self.policy.history)
                 attempt(Task.SNAPSHOTS, self.actuator.store.finish)

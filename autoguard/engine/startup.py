@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -18,6 +19,7 @@ from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 
 Notice = tuple[str, str]  # a warning's reason and message
+NEWER_TORCH = "2.6"  # it made FSDP2 public, and added `torch.compiler.set_stance`
 
 # What the guard cannot protect. It says so, rather than leave a run unguarded in silence.
 DEEPSPEED = "DeepSpeed, which steps inside its own engine"
@@ -42,6 +44,21 @@ def check_supported(optimizer: Optimizer, model: Any) -> None:
         refuse(XLA)
     if upstream.has_optimizer_in_backward(params):
         refuse(IN_BACKWARD)
+    if torch.__version__ < NEWER_TORCH and any(map(shards.is_dtensor, params)):
+        raise RuntimeError(
+            f"to guard FSDP2 or tensor parallelism, autoguard needs torch {NEWER_TORCH} or later, "
+            f"and this is {torch.__version__}. DDP and FSDP1 work with this one."
+        )
+
+
+def recompiles_to_compare(state: TrainingState) -> str | None:
+    """A warning, if this torch cannot run the model's compiled parts as plain Python."""
+    if torch.__version__ >= NEWER_TORCH or not any(map(upstream.is_compiled, state.models)):
+        return None
+    return (
+        f"before torch {NEWER_TORCH}, the first evaluation of a batch on older weights compiles "
+        "the model once more; GuardConfig(recompute=False) does without it"
+    )
 
 
 def check_running(state: TrainingState, ranks: Ranks) -> None:

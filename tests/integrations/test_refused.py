@@ -8,6 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import nn
+from torch.torch_version import TorchVersion
 
 from autoguard import AutoGuard, GuardedOptimizer
 
@@ -33,6 +34,27 @@ def test_a_wrapper_that_deepspeed_steps():
     model(torch.ones(1)).backward()
     with refused("DeepSpeed"):
         exec("optimizer.step()", {"__name__": "deepspeed.runtime.engine", "optimizer": optimizer})
+
+
+def test_a_dtensor_before_torch_2_6(monkeypatch):
+    class Sharded(nn.Parameter):
+        device_mesh = None
+
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.5.1"))
+    with pytest.raises(RuntimeError, match=r"FSDP2 .* needs torch 2.6 or later, and this is 2.5.1"):
+        GuardedOptimizer(torch.optim.SGD([Sharded(torch.ones(1))]))
+
+
+@pytest.mark.parametrize(("version", "warned"), [("2.5.1", True), ("2.10.0", False)])
+def test_a_compiled_model_before_torch_2_6_gets_a_warning(version, warned, monkeypatch, caplog):
+    model = nn.Linear(1, 1)
+    optimizer = GuardedOptimizer(
+        torch.optim.SGD(model.parameters()), torch.compile(model, backend="eager")
+    )
+    monkeypatch.setattr(torch, "__version__", TorchVersion(version))
+    (loss := model(torch.ones(1)).sum()).backward()
+    optimizer.step(loss=loss)
+    assert ("compiles the model once more" in caplog.text) == warned
 
 
 def test_parameters_on_xla():

@@ -49,7 +49,16 @@ class At(transformers.TrainerCallback):
             self.action(model)
 
 
-def build(folder, *callbacks, factors=None, scale=None, masked=False, largest_id=None, **settings):
+def build(
+    folder,
+    *callbacks,
+    kind=Faulty,
+    factors=None,
+    scale=None,
+    masked=False,
+    largest_id=None,
+    **settings,
+):
     transformers.set_seed(0)
     config = transformers.BertConfig(
         vocab_size=VOCABULARY,
@@ -70,7 +79,7 @@ def build(folder, *callbacks, factors=None, scale=None, masked=False, largest_id
         str(folder), use_cpu=True, disable_tqdm=True, report_to=[], **defaults | settings
     )
     data = [{"input_ids": x, "labels": y} for x, y in zip(ids, labels, strict=True)]
-    trainer = Faulty(model, args, train_dataset=data, callbacks=list(callbacks))
+    trainer = kind(model, args, train_dataset=data, callbacks=list(callbacks))
     trainer.factors = factors or {}
     if scale is not None:  # on a CPU, `fp16=True` makes no scaler
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=scale)
