@@ -13,14 +13,16 @@ class GuardConfig(BaseModel):
     Attributes:
         mode: `"protect"` repairs the run. `"observe"` only logs what it would have done.
             `"stop"` never repairs: it stops with the diagnosis where a repair is needed.
-        sensitivity: Above 1 the guard acts on weaker evidence, below 1 it waits for stronger.
+        sensitivity: Above 1 the guard acts on a smaller spike, absurd loss or risk, and below 1 it
+            waits for a larger one. It does not change how much worse weights count as damaged.
         max_skip_share: The share of the last 200 steps that may be skipped before a stop.
         max_rollbacks: Rollbacks without progress before a stop. Progress refills the count.
         max_lr_cuts: Learning-rate cuts without progress before a stop. Progress refills it.
         max_rollback_steps: The most steps that one rollback may discard. By default, any number.
+            Where the trouble began earlier, the guard goes back as far as it may, and says so.
         snapshot_interval: Steps between snapshots. A young run takes them more often.
-        snapshot_device: `"cpu"` keeps snapshots in host memory and `"cuda"` on the parameters'
-            own device. `"auto"` is the host: pinned, and no GPU memory.
+        snapshot_device: `"auto"` and `"cpu"` keep snapshots in host memory, which is pinned if the
+            model is on a GPU. `"cuda"` keeps them on the parameters' own device while it has room.
         snapshot_memory_gb: GiB that one rank's snapshots may use, host and GPU together. The
             default is a quarter of the free host memory, shared among the ranks on the host.
             Zero turns rollback off.

@@ -31,7 +31,7 @@ _NO_LOSS = "The guard was given no loss, so it could not see the run get worse."
 # Reasons of a `warn`: bugs that spoil a run whatever its loss does, and faults that it can survive.
 _BUGS = ("negative_lr", "uncleared_gradients", "unbounded_loss", "lost_updates")
 _FAULTS = (*_BUGS, "non_finite_loss", "non_finite_buffer", "loss_function", "initial_state")
-_UNWATCHED = ("no_loss", "clipped_norm", "unchecked_state", "stood_down")
+_UNWATCHED = ("unchecked_state", "stood_down")
 
 
 @dataclass(frozen=True)
@@ -260,17 +260,14 @@ def _place(skip: Decision) -> str:
 def _unwatched(
     run: Sequence[Segment], decisions: Sequence[Decision], rows: Sequence[Metrics]
 ) -> Iterator[str]:
-    warnings = _warnings(decisions, _UNWATCHED)
-    yield from (warning.message for warning in warnings)
-    reasons = {warning.reason for warning in warnings}
-    if "no_loss" not in reasons and _has_no_loss(run):
+    yield from (warning.message for warning in _warnings(decisions, _UNWATCHED))
+    if _has_no_loss(run):
         yield _NO_LOSS
     norms = [row.grad_norm for row in rows if row.grad_norm and math.isfinite(row.grad_norm)]
     top = max(norms, default=0)
     limit = float(f"{top:.2g}")
     at_limit = sum(math.isclose(norm, limit, rel_tol=SAME_NORM) for norm in norms)
-    is_capped = at_limit >= CLIPPED_ROWS and math.isclose(top, limit, rel_tol=SAME_NORM)
-    if is_capped and "clipped_norm" not in reasons:
+    if at_limit >= CLIPPED_ROWS and math.isclose(top, limit, rel_tol=SAME_NORM):
         yield (
             f"The gradient norm was {number(limit)} at {at_limit / len(norms):.0%} of the logged "
             "steps and never higher. It seems to have been clipped before it was measured, which "

@@ -25,8 +25,7 @@ from autoguard.act.snapshots import Snapshots
 from autoguard.decide.policy import Policy
 from autoguard.diagnose.audit import Audit
 from autoguard.diagnose.inspector import Inspector
-from autoguard.measure import gradients
-from autoguard.measure.meter import UpdateSample
+from autoguard.measure.meter import Meter, UpdateSample
 from autoguard.record.recorder import Recorder
 from tests.helpers import (
     ENTRIES,
@@ -270,7 +269,9 @@ def test_exceptions_at_random_operations_never_cost_the_rollback(seed):
             model[3].weight.data[0, 0] = math.nan if index != 80 else 1e4
         optimizer.zero_grad()
         (loss := loss_on(model, index)).backward()
-        with suppress(KeyboardInterrupt), Raising(chance.randrange(1, 150), KeyboardInterrupt):
+        # Adam itself does not survive an exception while it makes its state.
+        count = chance.randrange(1, 150) if optimizer.state else 0
+        with suppress(KeyboardInterrupt), Raising(count, KeyboardInterrupt):
             optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
     train(model, optimizer, range(100, 110))
     assert finite(state(model, optimizer)) and loss_on(model, 0) < 2
@@ -361,7 +362,7 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (gradients, "own_norm"),
+        (Meter, "own_norm"),
         (UpdateSample, "sizes"),
         (Audit, "screen"),
         (Audit, "find_at_start"),

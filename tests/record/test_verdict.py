@@ -177,5 +177,5 @@ def test_batches_that_failed_on_bad_weights_are_not_named():
 def test_what_was_not_watched():
     assert "no loss" in notes(finished(loss=None), "Unwatched")
     assert "clipped before" in notes(finished(norm=lambda n: min(n, 0.9999)), "Unwatched")
-    notice = at(0, "warn", reason="no_loss", message="No loss.", evidence={"notice": True})
-    assert notes(finished(notice, notice, loss=None), "Unwatched") == "No loss."
+    notice = at(0, "warn", reason="unchecked_state", message="Packed.", evidence={"notice": True})
+    assert notes(finished(notice, notice), "Unwatched") == "Packed."
