@@ -110,7 +110,7 @@ def test_a_mask_that_passes_between_modules_is_not_blamed(tmp_path):
 
 
 def test_a_model_that_returns_log_of_zero(tmp_path):
-    net = nn.Sequential(mlp(), Apply(lambda h: h.relu().log()))
+    net = nn.Sequential(mlp(), Apply(lambda h: (h * (h > 0)).log()))
     found = diagnose(tmp_path, net, loss=lambda net, b: F.nll_loss(net(b[0]), b[1]))
     assert (found.cause, found.module, found.details["operation"]) == ("forward", "1", "log")
 
