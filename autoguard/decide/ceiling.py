@@ -62,7 +62,9 @@ class Ceiling:
             return
         before, now = self.scheduled, max(scheduled)
         by_hand = self._is_correction(before, now, has_scheduler)
-        self.jumped = 0 < RATE_JUMP * before < now or (self.jumped and not by_hand)
+        # A warm-up from next to nothing begins with a jump too, but goes on rising steeply.
+        stays = self.jumped and not by_hand and now < RATE_RISE * before
+        self.jumped = 0 < RATE_JUMP * before < now or stays
         self.schedule, self.flat, self.resumed = list(scheduled), False, False
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             self.groups.append(Group(cap=self.cap))

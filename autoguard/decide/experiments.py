@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from autoguard import thresholds as t
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.ladder import Finding
+from autoguard.decide.snapshot_history import Snapshot
 from autoguard.predict import stats
 from autoguard.predict.assessment import Assessment
 
@@ -114,6 +115,8 @@ class Hold:
     Attributes:
         optimizer: Whose losses count.
         steps: The batches that the old weights are to meet.
+        deadline: The step at which it ends even if that optimizer has stopped stepping.
+        old: The snapshot that is in place.
         for_streak: It asks only whether the old weights can take these batches at all.
         losses: Theirs so far.
         failed: They could not.
@@ -121,6 +124,8 @@ class Hold:
 
     optimizer: int
     steps: int
+    deadline: int
+    old: Snapshot
     for_streak: bool
     losses: list[float] = field(default_factory=list)
     failed: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from autoguard import thresholds as t
 from autoguard.decide import causes
-from autoguard.decide.experiments import Hold
+from autoguard.decide.experiments import Hold, tolerance
 from autoguard.decide.ladder import Finding
 from autoguard.decide.plan import LIVE
 from autoguard.decide.remedies import Remedies
@@ -19,6 +19,7 @@ BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
 def in_step(step: Remedies) -> list[Finding]:
     run = step.run
     seen, own, predictor = step.seen, step.own, step.own.predictor
+    _note_edit(step)
     if run.expects_change and seen.is_finite and not seen.corrupt:
         _begin_anew(step)
     step.kind = kind = predictor.screen(seen)
@@ -39,7 +40,7 @@ def in_step(step: Remedies) -> list[Finding]:
     findings = [Finding.NAN_LOSS] if empty or own.nan_losses == 1 else []
     if own.streak.steps:
         own.streak = Streak()
-    if seen.edited and _is_deliberate_edit(step):
+    if run.edit_pending:
         return [*findings, Finding.EDITED]
     return findings + _learn(step)
 
@@ -82,10 +83,11 @@ def in_hold(step: Remedies, hold: Hold) -> list[Finding]:
     if seen.corrupt:
         step.kind = Step.CORRUPT
         return [Finding.CORRUPT]
-    if seen.edited:
-        return [Finding.HELD_ENOUGH]
+    _note_edit(step)
+    if step.run.edit_pending:
+        return [Finding.EDITED]
     if seen.optimizer != hold.optimizer:
-        return []
+        return [Finding.HELD_ENOUGH] if seen.step >= hold.deadline else []
     kind = step.own.predictor.judge(seen.loss, seen.grad_norm, seen.overflow)
     hold.steps -= 1
     hold.failed = kind in BAD_STEPS or not _is_ordinary(step, seen.loss)
@@ -142,6 +144,8 @@ def _in_risk(step: Remedies) -> Finding | None:
     can_test = step.config.mode == "protect"
     if now.age < 2 * t.WINDOW or causes.data_may_explain(step.run, own, can_test):
         return None
+    if can_test and tolerance(now) == t.DAMAGE_AT_RESTART:
+        return None  # so does a warm restart, and this rate has worked before
     if own.alert is Alert.WARNED:
         return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
     due = waited >= t.STRIDE and step.seen.step >= step.run.next_contest
@@ -167,12 +171,16 @@ def _is_cut_old(step: Remedies, own: OptimizerState) -> bool:
     return forgiven and own.ceiling.rate <= own.predictor.rate_for(t.SOUND_UPDATE)
 
 
-def _is_deliberate_edit(step: Remedies) -> bool:
-    """Edits that keep coming, such as a clamp, are part of the training."""
+def _note_edit(step: Remedies) -> None:
+    """An edit waits for a usable step. Those that keep coming, as a clamp's do, are training."""
     run, seen, now = step.run, step.seen, step.now
+    if not seen.edited:
+        return
     gap = math.inf if run.last_edit is None else seen.step - run.last_edit
     run.last_edit = seen.step
-    return gap > 2 * t.PROBATION or (now.stands_out(seen.loss) and gap > len(run.optimizers))
+    run.edits_are_routine = gap <= len(run.optimizers)
+    if not run.edits_are_routine and (gap > 2 * t.PROBATION or now.stands_out(seen.loss)):
+        run.edit_pending = True
 
 
 def _is_ordinary(step: Remedies, loss: float | None) -> bool:
@@ -189,7 +197,8 @@ def _give_up_on_unusable(step: Remedies, empty: bool) -> Finding:
 def _begin_anew(step: Remedies) -> None:
     """The announced change is here. No rollback goes back across it."""
     run = step.run
-    run.expects_change, run.last_edit = False, step.seen.step
+    run.expects_change = run.edit_pending = False
+    run.next_contest = max(run.next_contest, step.seen.step + t.WINDOW)
     for predictor in run.predictors:
         predictor.forget_levels()
     if (snapshot := step.take_snapshot()) is not None:

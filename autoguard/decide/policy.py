@@ -1,6 +1,5 @@
 """Turns each observation into findings, and answers each as the ladder says."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -44,8 +43,8 @@ class Policy:
         last = self._step.seen
         self._step = step = self._open(seen)
         if self.run.adversarial is None and seen.optimizer != last.optimizer:
-            difference = math.nan if None in (seen.loss, last.loss) else seen.loss - last.loss  # type: ignore[operator]
-            self.run.adversarial = bool(difference) if math.isfinite(difference) else None
+            known = all(each.loss is not None and each.is_finite for each in (seen, last))
+            self.run.adversarial = seen.loss != last.loss if known else None
         if self.run.dead and not seen.is_finite:
             return step.plan
         self.run.dead = False
@@ -110,6 +109,11 @@ class Policy:
         return self._step.own.predictor.sample_due
 
     @property
+    def edits_are_routine(self) -> bool:
+        """The user writes to the weights at every step, so a restore undoes nothing of theirs."""
+        return self.run.edits_are_routine
+
+    @property
     def overflows_persist(self) -> bool:
         return any(each.unusable > t.LONGEST_STREAK // 2 for each in self.run.optimizers)
 
@@ -157,8 +161,12 @@ class Policy:
     def finish(self, step: int) -> Plan:
         """Leaves the best state in place, and says so if the run has not learnt."""
         remedies = self._between_steps(step, "run_ended", "the run ended with damaged weights")
-        if not self._settle_experiment(remedies) and (better := self._better()) is not None:
-            remedies.restore_for_good(better)
+        if not self._settle_experiment(remedies):
+            if (better := self._better()) is not None:
+                remedies.restore_for_good(better)
+            elif (better := self._not_caught_up()) is not None:
+                remedies.why = "the run ended before it had regained its best loss"
+                remedies.restore_for_good(better)
         now = self.run.lead.predictor.assessment
         judged = now.has_loss and now.age >= t.YOUNG and not (now.signed or self.run.adversarial)
         stuck = now.untrained - now.recent.loss < t.CLEAR_WIN * abs(now.untrained)
@@ -281,6 +289,16 @@ class Policy:
         if run.incident is None or not run.incident.shows_damage(run.lead.predictor.assessment):
             return None
         return run.history.best() if causes.loss_measures_quality(run, run.lead) else None
+
+    def _not_caught_up(self) -> Snapshot | None:
+        """The best weights, if a rollback went past them. To train on from, they may be sick."""
+        run, best = self.run, self.run.history.best_ever()
+        if best is None or not best.abandoned or best.on_old_data or run.expects_change:
+            return None
+        then, now = best.predictors[0].assessment, run.predictors[0].assessment
+        measured = then.has_learnt and not (then.signed or run.adversarial)
+        behind = not now.has_loss or now.recent.loss > then.recent.loss + then.recent.noise
+        return best if measured and behind and self._config.mode == "protect" else None
 
     def _settle_experiment(self, remedies: Remedies) -> bool:
         if self._set_aside() is None:

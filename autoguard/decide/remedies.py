@@ -8,7 +8,7 @@ from autoguard.decide import causes, messages
 from autoguard.decide.budgets import Budgets
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.experiments import Hold, Incident, Trial
-from autoguard.decide.ladder import Finding
+from autoguard.decide.ladder import Finding, State
 from autoguard.decide.plan import LIVE, Plan, Stop
 from autoguard.decide.run_state import Alert, LastRollback, RunState, Streak
 from autoguard.decide.snapshot_history import Snapshot
@@ -129,6 +129,8 @@ class Remedies:
         assert hold is not None
         run.hold = run.history.stash = None
         self.plan.restore = None if stash is None else stash.key
+        if hold.steps:  # it was cut short, and says nothing
+            return None
         if hold.for_streak or run.incident is None:
             self.own.streak.old_weights_pass = not hold.failed
             return None
@@ -152,6 +154,7 @@ class Remedies:
             run.history.leave_best_behind()
         else:
             self.own.predictor.rebaseline()
+        run.history.note_new_data()
         run.incident, run.next_check = None, self.seen.step + t.patience(now.age)
         self.own.streak, run.budgets.skips = Streak(), []
         run.next_snapshot = run.budgets.updates
@@ -164,15 +167,18 @@ class Remedies:
     def accept_edit(self) -> None:
         """What the user did to the weights stays. It is confirmed when its snapshot is trusted."""
         run, now, loss = self.run, self.now, self.seen.loss
-        self.reason = Finding.EDITED.value
-        # Edits that recur and leave the loss alone, such as a swap for validation, end no history.
-        matters = now.stands_out(loss) or run.first_time(self.reason)
-        if matters:
+        run.edit_pending, self.reason = False, Finding.EDITED.value
+        if (hold := run.hold) is not None:
+            self.why = "old weights were changed on purpose during their hold, so they stay"
+            self.restore_for_good(hold.old)
+            self.plan.restore = None
+        # A write that leaves the loss alone may be a swap and its return, and excuses no trouble.
+        matters = now.stands_out(loss) or run.state is State.TRAINING
+        if now.stands_out(loss):
             if run.trial is not None and run.trial.is_contest and run.trial.lead <= 0:
                 self._uncut(run.trial.ceilings, "the weights were changed before the cut had won")
                 run.next_contest = t.STREAK * self.seen.step
             run.end_experiments()
-        if now.stands_out(loss):
             moved = f"the loss moved from {number(now.recent.loss)} to {number(loss or 0.0)}"
             message = f"the weights were changed outside the optimizer and {moved}; kept the change"
             self.reason = Finding.EDITED.value
@@ -216,6 +222,9 @@ class Remedies:
     def roll_back(self) -> Finding | None:
         run, own, step, config = self.run, self.own, self.seen.step, self.config
         plain = self.kind in PLAIN_FAULTS
+        if run.trial and run.trial.is_contest and run.trial.lead <= 0 and run.history.stash:
+            run.trial.leads.clear()  # the challenger has failed, and its rival is still there
+            return Finding.REMEDY_LOST
         if not plain and run.stood_down_until is not None:
             return None
         if not plain and not causes.loss_measures_quality(run, own):
@@ -248,7 +257,7 @@ class Remedies:
         took = max(run.budgets.updates - target.updates, step - last.step if last else 0)
         uncut = self._ceilings() if cut else None
         run.end_experiments()
-        if not plain:
+        if not plain and self.seen.can_compare:  # a hold has already been its test
             self._open_trial(target, is_contest=False)
         self._restore(target)
         run.last_rollback = LastRollback(
@@ -271,6 +280,7 @@ class Remedies:
         rematch, run.rematch, run.next_contest = run.rematch, False, self.seen.step + t.WINDOW // 2
         if (
             target is None
+            or run.history.slots < 2  # the rival needs one
             or not self._can_cut
             or run.budgets.rollbacks > self.config.max_rollbacks - 1
         ):
@@ -304,7 +314,7 @@ class Remedies:
         run.trial = run.history.stash = None
         run.next_contest, run.last_rollback = t.STREAK * self.seen.step, None
         self.reason, why = "no_better", "the remedy did no better than what it replaced"
-        if stash is not None and trial.lead < 0:
+        if stash is not None and trial.lead <= 0:
             lost, regained = run.budgets.updates - trial.updates, stash.updates - trial.updates
             message = f"{why}; brought back the weights of step {stash.step}"
             self.note("undo_rollback", message, restored_steps=regained, discarded_steps=lost)
@@ -365,7 +375,9 @@ class Remedies:
         run.next_snapshot = updates + min(max(updates, 2 * t.PROBATION), most)
         if (unproven := run.history.on_probation()) is not None:
             run.history.snapshots.remove(unproven)
-        if (snapshot := run.history.add(self.seen.step + 1, updates, run.predictors)) is not None:
+        keep = None if self.now.is_at_best else run.history.best()
+        snapshot = run.history.add(self.seen.step + 1, updates, run.predictors, keep)
+        if snapshot is not None:
             snapshot.probation, self.plan.snapshot = t.PROBATION, snapshot.key
             run.history.snapshots.append(snapshot)
         return snapshot
@@ -436,7 +448,8 @@ class Remedies:
     def _hold(self, old: Snapshot) -> None:
         for_streak = bool(self.own.streak.steps)
         steps = 1 if for_streak else t.HOLD_STEPS
-        self.run.hold = Hold(self.seen.optimizer, steps, for_streak)
+        deadline = self.seen.step + t.PROBATION * steps * len(self.run.optimizers)
+        self.run.hold = Hold(self.seen.optimizer, steps, deadline, old, for_streak)
         self.plan.restore, self.plan.update, self.plan.clip = old.key, False, None
         self.reason = "testing_weights"
         tried = f"trying the weights of step {old.step} for {count(steps, 'step')}"
@@ -492,7 +505,7 @@ class Remedies:
 
     def _restore(self, target: Snapshot) -> None:
         run = self.run
-        discarded = run.budgets.updates - target.updates
+        discarded = max(run.budgets.updates - target.updates, 0)
         message = f"{self.why}; rolled back to step {target.step}"
         self.note("rollback", message, to_step=target.step, discarded_steps=discarded)
         run.budgets.rollbacks += 1
@@ -504,12 +517,13 @@ class Remedies:
         self.plan.restore, self.plan.update, self.plan.clip = target.key, False, None
         self.plan.snapshot = None
         run.budgets.updates, run.calm_since = target.updates, self.seen.step
+        run.edit_pending = False
         run.next_snapshot = target.updates + min(2 * t.PROBATION, self.config.snapshot_interval)
         for index, each in enumerate(run.optimizers):
             known = index < len(target.predictors)
             fresh = Predictor(each.predictor.caution)
             each.predictor = target.predictors[index].copy() if known else fresh
-            each.alert, each.clip_norm = Alert.CALM, None
+            each.alert, each.clip_norm, each.streak = Alert.CALM, None, Streak()
 
     def _cut(self, to: float) -> None:
         run, own = self.run, self.own

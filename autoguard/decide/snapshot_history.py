@@ -20,6 +20,7 @@ class Snapshot:
         good: The loss was at its best around it.
         after_edit: The user had just changed the weights. Once trusted, it replaces the rest.
         abandoned: The run has left it behind. It is kept for a stop, as the best so far.
+        on_old_data: The data has changed since, so its loss cannot be set against today's.
     """
 
     key: int
@@ -30,6 +31,7 @@ class Snapshot:
     good: bool = False
     after_edit: bool = False
     abandoned: bool = False
+    on_old_data: bool = False
 
 
 @dataclass
@@ -97,6 +99,10 @@ class SnapshotHistory:
         """The run goes on at a level that says nothing of its weights."""
         if (best := self.best_ever()) is not None and len(self.usable()) > 1:
             best.abandoned = True
+
+    def note_new_data(self) -> None:
+        for each in self.snapshots:
+            each.on_old_data = True
 
     def bring_back(self, stash: Snapshot) -> None:
         """A rollback is undone. What the run made since then is forgotten."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from autoguard.thresholds import DAMAGE, STREAK, WINDOW
+from autoguard.thresholds import DAMAGE, SHORT_WINDOW, STREAK, WINDOW
 
 
 class Step(Enum):
@@ -108,7 +108,8 @@ class Assessment:
         return self.latest - usual > max(2 * self._margin, STREAK * self.recent.noise)
 
     def stands_out(self, loss: float | None) -> bool:
-        return loss is not None and loss - self.recent.loss > STREAK * self.recent.noise
+        known = loss is not None and self.age > SHORT_WINDOW
+        return known and (loss or 0.0) - self.recent.loss > STREAK * self.recent.noise
 
     @property
     def has_healed(self) -> bool:

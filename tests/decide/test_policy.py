@@ -140,6 +140,67 @@ def test_a_save_early_in_a_contest_gets_the_state_that_was_set_aside_and_no_cut(
     assert Policy(run.config, run.policy.export()).scales == []
 
 
+def test_a_warm_up_from_next_to_nothing_is_no_jump_of_the_rate():
+    class WarmUp(Flat):
+        def rate(self, step):
+            return 1e-3 * min(1e-3 + step / 100, 1)
+
+    assert not simulate(stream=WarmUp).policy.run.lead.ceiling.jumped
+
+
+def test_no_snapshot_is_restored_in_the_step_that_takes_it():
+    run = simulate(collapse(above=0), until=23)
+    run.carry_out(run.policy.expect_change(23, "new data"))
+    assert first(run.run(), "rollback").step > 24
+
+
+def test_edits_at_every_step_do_not_end_a_hold():
+    run = simulate(damage(300), during(0, 700, edited=True), can_compare=False)
+    assert run.weights.damage == 0 and run.policy.edits_are_routine
+
+
+def test_an_edit_in_a_hold_stays():
+    at = first(simulate(damage(300), can_compare=False), "hold").step + 2
+    run = simulate(damage(300), during(at, at + 1, edited=True), can_compare=False, until=at)
+    run.weights.damage += 0.5
+    assert run.run().weights.damage == 0.5
+
+
+def test_an_edit_before_an_unusable_step_stays():
+    edit = damage(299), during(300, 301, edited=True, grad_norm=math.inf, overflow=True)
+    assert simulate(*edit).weights.damage == 3
+
+
+def test_a_write_that_changes_nothing_excuses_no_damage():
+    assert simulate(damage(300), during(330, 331, edited=True)).weights.damage == 0
+
+
+def test_a_run_that_ends_just_after_a_deep_rollback_gets_its_best_weights():
+    run = simulate(damage(100, size=1e3), until=106)
+    assert run.weights.updates < 10
+    run.carry_out(run.policy.finish(run.step))
+    assert (run.weights.updates, run.weights.damage) == (64, 0)
+
+
+def test_a_fault_in_a_contest_brings_the_rival_back_and_lifts_the_cut():
+    run = simulate(collapse(above=0), during(28, 29, corrupt=True), until=30)
+    assert actions(run, "warn")[:4] == ["rollback", "lower_lr", "undo_rollback", "relax"]
+
+
+@pytest.mark.parametrize("fault", [damage(300), collapse(above=0)])
+def test_with_one_slot_nothing_better_is_given_up(fault):
+    run = simulate(fault, until=1)
+    run.policy.history.slots = 1
+    assert run.run().weights.damage == 0
+    assert "contest" not in [decision.reason for decision in run.decisions]
+
+
+def test_a_hold_ends_even_if_its_optimizer_stops_stepping():
+    at = first(simulate(damage(300), can_compare=False), "hold").step
+    run = simulate(damage(300), during(at + 1, 700, optimizer=1, loss=None), can_compare=False)
+    assert run.policy.run.hold is None
+
+
 def test_stop_mode_never_repairs():
     run = simulate(damage(300, size=1e3), config={"mode": "stop"})
     assert (actions(run, "warn"), run.weights.damage) == (["stop"], 0)
