@@ -16,7 +16,8 @@ def test_pipeline_stages():
 
     rank, layer = dist.get_rank(), nn.Linear(4, 4)  # the same shapes, so only the stage tells
     optimizer = GuardedOptimizer(torch.optim.SGD(layer.parameters()), layer)
-    stage = PipelineStage(layer, rank, 2, torch.device("cpu"))
+    example = {"input_args": torch.ones(2, 4)} if torch.__version__ < "2.6" else {}
+    stage = PipelineStage(layer, rank, 2, torch.device("cpu"), **example)
     schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
     schedule.step(target=torch.ones(4, 4)) if rank else schedule.step(torch.ones(4, 4))
     with pytest.raises(RuntimeError, match="cannot protect pipeline stages"):

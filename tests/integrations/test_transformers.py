@@ -22,6 +22,7 @@ from safetensors.torch import load_file  # noqa: E402
 from autoguard import AutoGuardCallback  # noqa: E402
 
 VOCABULARY = 32
+OLD_TRANSFORMERS = transformers.__version__.startswith("4.")
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("forget_accelerators")
 resumes = pytest.mark.skipif(
@@ -136,11 +137,14 @@ def test_idle_is_identical_and_reads_the_true_loss_and_norm(tmp_path, name):
     losses, norms = history(plain, "loss"), history(plain, "grad_norm")
     assert all(map(math.isfinite, norms)) != name.startswith("overflows")
     assert len(history(guarded, "autoguard/risk")) == 12
-    for seen, true in zip(history(guarded, "autoguard/grad_norm"), norms, strict=True):
+    # transformers 4 logs no norm unless it clips, and rounds the loss to four places.
+    assert len(norms) == 12 or (OLD_TRANSFORMERS and name == "no clipping")
+    for seen, true in zip(history(guarded, "autoguard/grad_norm"), norms, strict=False):
         assert seen == pytest.approx(true, rel=1e-4) or not math.isfinite(seen + true)
     rows = read_metrics(tmp_path / "decisions.jsonl")
     assert rows
-    assert [row.loss for row in rows] == pytest.approx([losses[row.step] for row in rows], rel=1e-5)
+    close = {"abs": 1e-4} if OLD_TRANSFORMERS else {"rel": 1e-5}
+    assert [row.loss for row in rows] == pytest.approx([losses[row.step] for row in rows], **close)
 
 
 @pytest.mark.parametrize("name", ["default", "accumulation", "bf16", "scaler"])
