@@ -16,6 +16,7 @@ nav:
   - Time and memory: overhead.md
   - Log format: log-format.md
   - API reference: api.md
+  - Contributing: contributing.md
 markdown_extensions:
   - admonition
   - attr_list
