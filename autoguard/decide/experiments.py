@@ -173,16 +173,14 @@ class Trial:
     def lead(self) -> float:
         return stats.median(self.leads[-t.STREAK :] or [0.0])
 
-    def weigh(self, step: int) -> Finding | None:
+    def weigh(self, step: int, scheduled: float) -> Finding | None:
         if len(self.leads) < t.STREAK:
             return None
         if min(self.leads[-t.STREAK :]) > t.CLEAR_WIN:
             return Finding.REMEDY_WON
         if step < self.ends:
             return None
-        # The rate that a rematch challenges is itself only a guess.
-        return (
-            Finding.REMEDY_WON
-            if self.lead > (0 if self.is_rematch else t.CLEAR_WIN)
-            else Finding.REMEDY_LOST
-        )
+        # A draw goes to the lower rate if the other is a guess too, or has since climbed on.
+        climbed = scheduled > 2 * max(ceiling.scheduled for ceiling in self.ceilings) > 0
+        needed = 0.0 if self.is_rematch or climbed else t.CLEAR_WIN
+        return Finding.REMEDY_WON if self.lead > needed else Finding.REMEDY_LOST

@@ -113,7 +113,7 @@ class Remedies:
             if streak.steps:
                 return Finding.DAMAGED  # the slot that a hold needs is taken
             run.trial.note(self.now.latest, run.trial.rival.recent.loss)
-            return run.trial.weigh(self.seen.step)
+            return run.trial.weigh(self.seen.step, self.own.ceiling.scheduled)
         if not streak.steps and (finding := self._needs_hold()) is not Finding.CHECK_DUE:
             return finding
         if other is not None and self.config.mode == "protect" and self._set_aside(other):
@@ -273,6 +273,8 @@ class Remedies:
     def contest(self) -> Finding | None:
         """Sets the live state aside, and lets a lower rate compete from an earlier snapshot."""
         run, rate = self.run, causes.rate_to_cut_to(self.own)
+        if run.rematch:
+            rate = t.CUT * self.own.ceiling.rate
         sick_above = 0.0 if run.rematch else rate  # a rematch starts where the last one did
         target = self._within_reach(
             causes.last_sound(run, self.seen.optimizer, self.seen.step, sick_above)
@@ -436,7 +438,11 @@ class Remedies:
                 incident.note(now.latest - now.recent.noise / 2, incident.held, now),
                 None,
             )
-            return Finding.DAMAGED if incident.exceeds(damage, now) else None
+            # Unless they are still about as bad as before, it was the data that moved.
+            still = incident.exceeds(damage, now) and damage > incident.damage[-2] / 2
+            if not still:
+                incident.damage.clear()
+            return Finding.DAMAGED if still else None
         if not incident.is_lasting(now) or self.run.stood_down_until is not None:
             return None
         seen_before = familiar is not None and now.recent.loss <= familiar + abs(familiar) / 2

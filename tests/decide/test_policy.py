@@ -201,6 +201,17 @@ def test_a_hold_ends_even_if_its_optimizer_stops_stepping():
     assert run.policy.run.hold is None
 
 
+def test_data_that_eases_just_as_a_hold_begins_is_no_damage():
+    at = first(simulate(damage(300), can_compare=False), "hold").step
+    run = simulate(
+        scaled(301, at + 1, 1.8),
+        scaled(at + 1, at + 7, 0.1),
+        scaled(at + 7, 700, 0.3),
+        can_compare=False,
+    )
+    assert "hold" in actions(run) and "rollback" not in actions(run)
+
+
 def test_stop_mode_never_repairs():
     run = simulate(damage(300, size=1e3), config={"mode": "stop"})
     assert (actions(run, "warn"), run.weights.damage) == (["stop"], 0)
