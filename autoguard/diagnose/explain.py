@@ -463,6 +463,10 @@ def _operation(d: Details) -> str:
     return f"{text}, whose input reached {d['largest_input']:.{9 if problem == 'arc' else 5}g}."
 
 
+def is_empty_mean(fault: Fault) -> bool:
+    return _problem(fault.details) == "nothing"
+
+
 def _problem(d: Details) -> str | None:
     """The key in `PROBLEMS` that fits what was measured."""
     operation = d.get("operation", "")

@@ -51,7 +51,7 @@ class Inspector:
         self._checks = Checks(state, config.mode)
         self._loss_looks: dict[int, bool] = {}  # whether an optimizer's one look is under way
         self._loss_watches = iter((ARMED_STEPS, *LONGER_WATCHES))
-        self._loss_named = False
+        self.nan_loss: Fault | None = None  # what made a NaN loss that had finite gradients
 
         self._calls = Calls(state.models, self._max_bytes)
         self.probe = Probe(state.models, self._calls.note)
@@ -92,7 +92,7 @@ class Inspector:
         if loss is not None and norm is not None and math.isfinite(norm):
             if math.isfinite(loss):
                 self._look_at_falling_loss(index, ranks)
-            elif not self._loss_named:
+            elif self.nan_loss is None:
                 self._look_at_harmless_loss(ranks)
         return self._checks.take_alerts()
 
@@ -263,7 +263,7 @@ class Inspector:
         named = own and ("operation" in own.details or own.cause == "bad_input")
         if fault := agree(own if named else None, ranks):
             self._checks.alerts.append(Alert(fault.adding(finite_gradients=True)))
-            self._loss_named, self._armed_for = True, 1
+            self.nan_loss, self._armed_for = fault, 1
 
     def _watch(self, fault: Fault | None) -> None:
         """Prepares to see more of the fault, if it comes back."""

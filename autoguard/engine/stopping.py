@@ -19,7 +19,7 @@ from autoguard.act.rates import with_scaled_rates
 from autoguard.act.state import TrainingState
 from autoguard.decide.plan import Stop
 from autoguard.diagnose.diagnosis import Diagnosis, Fault, TrainingDiverged
-from autoguard.diagnose.explain import explain
+from autoguard.diagnose.explain import explain, is_empty_mean
 from autoguard.diagnose.inspector import Inspector
 from autoguard.diagnose.runaway import reconsider
 from autoguard.measure import shards
@@ -48,6 +48,9 @@ def fault_behind(
 ) -> Fault:
     """The cause that was found, or the policy's, or the usual one."""
     by_policy = None if stop.cause is None else Fault(stop.cause)
+    # A saturated loss has a zero gradient too, and then the operation that was seen is the cause.
+    if stop.cause == "no_targets" and inspector.nan_loss and not is_empty_mean(inspector.nan_loss):
+        by_policy = inspector.nan_loss
     fault = found or by_policy or inspector.usual_fault(step)
     fault = fault or Fault("unknown")
     # An infinity that no input was found to hold may be the end of a steady growth as well.

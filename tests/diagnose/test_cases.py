@@ -75,10 +75,16 @@ def test_ids_beyond_an_unchecked_lookup(entry, tmp_path):
     assert "lower_lr" not in error.actions
 
 
+def test_a_log_of_zero_with_a_zero_gradient_is_not_taken_for_masked_labels(tmp_path):
+    job = Job(loss=lambda net, batch: -(net(batch[0]) - 100).relu().log().mean())
+    found = stop(job, "wrapper", tmp_path).diagnosis
+    assert (found.cause, found.details["operation"]) == ("loss_function", "log")
+
+
 @both_precisions
 def test_log_of_zero_in_a_hand_written_loss(entry, fp16, tmp_path):
     def loss(net, batch):
-        p, y = net(batch[0])[:, 0].sigmoid().clamp(1e-8, 1 - 1e-8), batch[1]
+        p, y = net(batch[0])[:, 0].sigmoid(), batch[1]
         return -(y * p.log() + (1 - y) * (1 - p).log()).mean()
 
     optimizer = partial(torch.optim.Adam, lr=0.03, betas=(0.9, 0.9))
