@@ -141,10 +141,15 @@ class Controller:
             if self.actuator is not None:
                 self.actuator.lend(None)
             plan = self.ask(question, self.policy, self.step, *arguments)
-            if plan and plan.restore and any(self.ranks.gather(self.monitor.weights_written)):
+            if plan and plan.restore and self.has_new_edit():
                 plan.restore = None  # it would undo what the user has just done
                 plan.decisions = [d for d in plan.decisions if "rollback" not in d.action]
             self.carry_out(plan)
+
+    def has_new_edit(self) -> bool:
+        """Collective. Weights that the user has just loaded are the ones that they mean."""
+        written = any(self.ranks.gather(self.monitor.weights_written))
+        return written and not self.policy.edits_are_routine
 
     def carry_out(self, plan: Plan | None, fault: Fault | None = None) -> None:
         """For a plan that comes with no step."""

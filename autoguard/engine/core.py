@@ -255,10 +255,7 @@ class Engine:
         if control.actuator is None or control.busy:
             return None
         key = control.ask(control.policy.vouched, for_validation)
-        # Weights that the user has just loaded are the ones that they mean.
-        if key is None or any(control.ranks.gather(control.monitor.weights_written)):
-            return None
-        return key
+        return None if key is None or control.has_new_edit() else key
 
     @contextmanager
     def trusted_state(self, for_validation: bool = False) -> Iterator[None]:

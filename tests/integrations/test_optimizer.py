@@ -251,3 +251,16 @@ def test_a_shared_guard_ends_with_its_last_wrapper(log):
     train(model, other, range(2))
     del other
     assert [summary["steps"] for summary in records(log, "summary")] == [4]
+
+
+def test_a_clamp_at_every_step_does_not_keep_the_best_weights_from_the_end_of_a_run():
+    model = make_model()
+    optimizer = GuardedOptimizer(torch.optim.AdamW(model.parameters()), model)
+    for index in range(42):
+        if index == 40:
+            model[3].weight.data.mul_(100)
+        train(model, optimizer, [index])
+        with torch.no_grad():
+            model[3].weight.clamp_(-1e3, 1e3)
+    optimizer.close()
+    assert model[3].weight.abs().max() < 2
