@@ -82,7 +82,7 @@ def explain(finding: Finding, kind: Step, seen: Observation, run: RunState) -> t
         case Finding.NAN_LOSS if seen.grad_norm == 0:
             return (
                 "no_targets",
-                f"{_loss(seen)} with a zero gradient, as when every label is masked or a loss saturates",
+                f"{_loss(seen)} with a zero gradient, as with masked labels or a saturated loss",
             )
         case Finding.NAN_LOSS:
             return finding.value, f"{_loss(seen)}, but the gradients were finite"
