@@ -16,6 +16,18 @@ def one_thread() -> None:
     torch.set_num_threads(1)
 
 
+@pytest.fixture(autouse=True)
+def end_tracing():
+    """A test may drop a guard between a watched forward pass and its step."""
+    yield
+    from autoguard import upstream
+    from autoguard.diagnose.probe import Tracer
+
+    for mode in reversed(upstream.function_modes()):
+        if isinstance(mode, Tracer):
+            mode.stop()
+
+
 @pytest.fixture
 def forget_accelerators():
     yield

@@ -128,6 +128,9 @@ class Tracer(TorchFunctionMode):
 
     def start(self, may_nest: bool) -> list[Operation] | None:
         """Without `may_nest` it stays off inside another mode, whose block may end first."""
+        for mode in reversed(upstream.function_modes()):
+            if isinstance(mode, Tracer) and mode is not self:
+                mode.stop()  # another guard's, whose last forward pass had no step after it
         modes = upstream.function_modes()
         if self not in modes:
             if modes and not may_nest:

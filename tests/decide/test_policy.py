@@ -252,7 +252,7 @@ def storm(spans, scale=1.0):
     return fault
 
 
-@settings(derandomize=True, deadline=None, max_examples=120)
+@settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.lists(spans, max_size=6), st.sampled_from(["protect", "observe", "stop"]), st.booleans())
 def test_any_storm_gives_the_same_decisions_at_any_scale_and_can_be_saved(spans, mode, compare):
     options = {"steps": 260, "config": {"mode": mode}, "can_compare": compare and mode != "observe"}

@@ -169,3 +169,14 @@ def test_stop_mode_without_a_replay_says_how_to_learn_more(tmp_path):
     error = stop(failing(mode="stop"), "wrapper", tmp_path)
     assert (error.step, error.diagnosis.cause) == (ONSET, "unknown")
     assert "mode='protect'" in error.diagnosis.advice
+
+
+def test_a_tracer_that_another_guard_left_behind_makes_way():
+    from autoguard import upstream
+    from autoguard.diagnose.probe import Tracer
+
+    Tracer().start(may_nest=False)
+    own = Tracer()
+    assert own.start(may_nest=False) is not None
+    own.stop()
+    assert upstream.function_modes() == []
