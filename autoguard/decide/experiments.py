@@ -173,6 +173,11 @@ class Trial:
     def lead(self) -> float:
         return stats.median(self.leads[-t.STREAK :] or [0.0])
 
+    @property
+    def is_unproven_contest(self) -> bool:
+        """The state that was set aside is still the better one."""
+        return self.is_contest and self.lead <= 0
+
     def weigh(self, step: int, scheduled: float) -> Finding | None:
         if len(self.leads) < t.STREAK:
             return None

@@ -276,7 +276,7 @@ class Policy:
         run, trial = self.run, self.run.trial
         if run.hold is not None:
             return None if run.hold.for_streak else run.history.stash
-        return run.history.stash if trial and trial.is_contest and trial.lead <= 0 else None
+        return run.history.stash if trial and trial.is_unproven_contest else None
 
     def _better(self) -> Snapshot | None:
         """A snapshot to go back to, where there is evidence of damage and no verdict yet."""

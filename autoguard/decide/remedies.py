@@ -175,7 +175,7 @@ class Remedies:
         # A write that leaves the loss alone may be a swap and its return, and excuses no trouble.
         matters = now.stands_out(loss) or run.state is State.TRAINING
         if now.stands_out(loss):
-            if run.trial is not None and run.trial.is_contest and run.trial.lead <= 0:
+            if run.trial is not None and run.trial.is_unproven_contest:
                 self._uncut(run.trial.ceilings, "the weights were changed before the cut had won")
                 run.next_contest = t.STREAK * self.seen.step
             run.end_experiments()
@@ -222,7 +222,7 @@ class Remedies:
     def roll_back(self) -> Finding | None:
         run, own, step, config = self.run, self.own, self.seen.step, self.config
         plain = self.kind in PLAIN_FAULTS
-        if run.trial and run.trial.is_contest and run.trial.lead <= 0 and run.history.stash:
+        if run.trial and run.trial.is_unproven_contest and run.history.stash:
             run.trial.leads.clear()  # the challenger has failed, and its rival is still there
             return Finding.REMEDY_LOST
         if not plain and run.stood_down_until is not None:

@@ -14,6 +14,7 @@ from autoguard import upstream
 from autoguard.act.rates import scheduled_rates, with_scaled_rates
 from autoguard.act.scale import Scaling
 from autoguard.decide.plan import Plan
+from autoguard.decide.policy import HEAVY
 from autoguard.diagnose import ids
 from autoguard.diagnose.origin import agree
 from autoguard.engine import errors, startup
@@ -23,8 +24,6 @@ from autoguard.engine.monitor import Measured
 from autoguard.engine.resilience import Task, is_device_assert
 from autoguard.measure.gradients import parameters_of
 from autoguard.predict.observation import Observation
-
-HEAVY = ("lower_lr", "rollback", "stop")
 
 
 class Stepper:
