@@ -245,6 +245,30 @@ HEALTHY = [
     _on_data(
         "junk_bursts", SUPERVISED, lambda d: e.JunkBursts(d.share(0.12, 0.22), d.randint(3, 20))
     ),
+    Kind(
+        "stepped_warmup",
+        MAIN,
+        lambda d: e.SteppedWarmUp(length=d.share(0.04, 0.1), size=d.randint(3, 5)),
+        schedule=NO_WARM_UP,
+    ),
+    Kind(
+        "exponential_warmup",
+        MAIN,
+        lambda d: e.ExponentialWarmUp(0, d.share(0.1, 0.4), d.between(25, 300)),
+        schedule=_schedule("late_decay"),
+    ),
+    Kind(
+        "second_warmup",
+        MAIN,
+        lambda d: e.ExponentialWarmUp(d.share(0.1, 0.3), d.share(0.1, 0.3), d.between(3, 10)),
+        schedule=_schedule("late_decay"),
+    ),
+    Kind(
+        "cyclic_rate",
+        MAIN,
+        lambda d: e.Triangles(5 * (half := d.share(0.08, 0.14)), half),
+        schedule=_schedule("late_decay"),
+    ),
 ]
 
 

@@ -95,6 +95,30 @@ class RateDoubles(Event):
         return 2 ** (max(0, step - self.at) / self.length)
 
 
+# Rates that rise on purpose, to the sound one
+
+
+class SteppedWarmUp(Event):
+    """The rate is raised once an epoch of `length` steps, `size` times in all."""
+
+    def rate_factor(self, step: int) -> float:
+        return min(1.0, (step // self.length + 0.1) / self.size)
+
+
+class ExponentialWarmUp(Event):
+    """The rate is `size` times too low until `at`, and then grows smoothly for `length` steps."""
+
+    def rate_factor(self, step: int) -> float:
+        return self.size ** min(0.0, max(0, step - self.at) / self.length - 1)
+
+
+class Triangles(Event):
+    """The rate climbs from a tenth for `length` steps and falls again, until step `at`."""
+
+    def rate_factor(self, step: int) -> float:
+        return 1.0 if step >= self.at else 1 - 0.9 * abs(step / self.length % 2 - 1)
+
+
 # Faults of the data
 
 
