@@ -9,7 +9,7 @@ WINDOW = 24  # steps in "recent": their median is good to a quarter of the noise
 SHORT_WINDOW = 5  # steps: the fewest whose median two outliers cannot move
 STRIDE = 4  # steps between assessments; each costs as much as ten plain steps of the guard
 YOUNG = 128  # updates, in which a run shows whether its rate and its loss make sense
-START = 80  # updates in which a violent start shows; later, healthy runs look the same
+START = 96  # updates in which a violent start shows; later, healthy runs look the same
 
 # One step.
 SPIKE = 15.0  # times the largest usual gradient norm; a change of data can give ten
@@ -29,22 +29,28 @@ PATIENCE, PATIENCE_SHARE = 48, 0.05  # steps, and share of the run's age: most s
 HOLD_STEPS = 6  # fresh batches on old weights: their median is good to half the noise
 
 # The risk, as a chance of visible failure.
-WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.85
+WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.9
 HORIZON = 150  # steps within which that failure comes
 NORM_WANDER = 1.5  # a factor by which the median norm moves for no reason
+NORM_RISE = 2.7  # a factor that earns a warning, if the loss has not fallen meanwhile
 NORM_RUNAWAY = 4.0  # a factor that only a higher loss explains in a healthy run
 TIGHT_CLIP = 3.0  # times the median norm, which few healthy steps pass
 
 # The rate.
 SOUND_UPDATE = 0.03  # update size, on the first weights, of small models at their best rates
 FAST_UPDATE = 0.3  # above what any of them reaches
+WITHOUT_MOMENTUM = 0.33  # of an update size counts, as such updates largely undo each other
 SLOW_UPDATE = 0.001  # below this, as in a sound fine-tune, the rate is not what holds a run back
-DEAD_UPDATE = 0.25  # of the size that the first updates promised; healthy young runs keep a third
+RUINOUS_UPDATE = 1.2  # each step replaces the weights
+SWOLLEN = 2.5  # times the first weights; at a sound rate only tiny ones grow so before they learn
+DEAD = 0.15  # of the first updates or gradients; healthy runs keep more until they have learnt
+POOR = 0.6  # of the untrained loss; a language model that knows only frequencies keeps 0.7
 RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
 RATE_JUMP = 4.0  # a factor in one step, which no warm-up makes
 CUT = 0.3  # the mildest cut: rates that fail are at least three times the best one
 CONTEST_CUT = 0.1  # the challenger's share of the rate; sound rates beat a tenth of themselves
 CLEAR_WIN = 0.02  # share of the gain by which a remedy must beat what it replaced
+REMATCH_WIN = 0.1  # a lower rate that wins by less is near the best, so the next would lose
 FORGIVE_STEPS, FORGIVE_SHARE = 500, 0.05  # calm steps, and share of the age, that double a cap
 
 # Snapshots and budgets.

@@ -3,7 +3,7 @@
 from autoguard import thresholds as t
 from autoguard.decide.run_state import LastRollback, OptimizerState, RunState
 from autoguard.decide.snapshot_history import Snapshot
-from autoguard.predict.assessment import Step
+from autoguard.predict.assessment import Assessment, Step
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Predictor
 
@@ -19,32 +19,45 @@ def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
     size = max(now.update_size, rate / own.predictor.rate_for(1.0))
     if now.age < t.WINDOW // 2 or not now.has_loss or size < t.SLOW_UPDATE:
         return False
-    if size > t.RATE_JUMP * t.FAST_UPDATE and not (proportional and now.latest < now.untrained):
+    if size > t.RUINOUS_UPDATE and not (proportional and now.latest < now.untrained):
         # Unless the loss has come far down, which only shows that the weights were tiny.
-        return now.signed or now.latest > t.CUT * now.untrained
+        return now.signed or now.latest > t.POOR / 2 * now.untrained
     if now.signed or now.age < t.WINDOW:
         return False
-    if now.is_falling:  # but only from a height to which the first updates threw it
-        thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
-        return thrown and size > t.SOUND_UPDATE and now.age <= 2 * t.WINDOW
-    poor = now.recent.loss > 2 * t.CUT * now.untrained
-    fast = (now.update_size if now.has_learnt else size) > t.FAST_UPDATE
-    if poor and (fast or _start_was_violent(own.predictor, proportional)):
+    if now.is_poor and now.age <= t.START and _start_was_violent(own.predictor, proportional):
+        return True
+    if now.is_falling:
+        return False
+    if now.is_poor and (now.update_size if now.has_learnt else size) > t.FAST_UPDATE:
         return True
     if not now.has_learnt:
-        return now.is_untrained and now.recent.norm < t.CONTEST_CUT * own.predictor.first_norm
-    # The rate has climbed far past the last one that brought progress. A larger rise is compared.
-    slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit
-    return slight and t.CUT * rate > now.top_rate and now.age >= 2 * t.WINDOW
+        return now.is_untrained and now.recent.norm < t.DEAD * own.predictor.first_norm
+    return now.age >= 2 * t.WINDOW and _climbs_in_vain(now, rate)
+
+
+def _climbs_in_vain(now: Assessment, rate: float) -> bool:
+    """The rate has climbed far past the last one that brought progress.
+
+    Under a poor loss, weights that have swollen since then count towards that.
+    """
+    swelled = now.recent.growth / now.best.growth if now.is_poor and now.climb else 1.0
+    slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
+    return slight and t.CUT * rate * swelled > now.top_rate
 
 
 def _start_was_violent(predictor: Predictor, proportional: bool) -> bool:
-    """The weights have swollen, or adaptive steps have shrunk as layers died."""
+    """The weights swelled, the loss was thrown up, or the updates died away.
+
+    It takes two of these while the loss falls, and under SGD, whose updates follow the gradient.
+    """
     now = predictor.assessment
-    if proportional:
-        return now.age <= t.START and now.growth > t.WEIGHT_LEAP / 2
-    dead = 0 < now.recent.mobility < t.DEAD_UPDATE * predictor.first_mobility
-    return now.age <= t.START and (dead or now.growth > t.WEIGHT_LEAP)
+    swollen = now.recent.growth > t.SWOLLEN
+    thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
+    dead = now.recent.mobility < t.DEAD * predictor.first_mobility
+    dead &= now.recent.norm < predictor.first_norm
+    if not now.is_falling and (now.recent.growth > t.WEIGHT_LEAP or (dead and swollen >= proportional)):
+        return True
+    return swollen and not proportional and (dead or (thrown and now.age <= 2 * t.WINDOW))
 
 
 def is_bug(kind: Step, seen: Observation, own: OptimizerState) -> bool:
@@ -74,6 +87,15 @@ def has_second_sign(run: RunState, own: OptimizerState) -> bool:
     """Something other than the loss says that the run is in trouble."""
     forewarned = run.incident is not None and run.incident.peak_risk >= t.WARN_RISK
     return forewarned or rate_is_suspect(own)
+
+
+def risk_is_backed(run: RunState, own: OptimizerState) -> bool:
+    """A cut takes more than a risk: a run that has stopped gaining, or a rate far past its own."""
+    now = own.predictor.assessment
+    leaves_steady = bool(now.steady_rate and now.climb)
+    if run.adversarial or now.signed or (now.update_size and not now.has_learnt):
+        return leaves_steady and now.recent.rate > t.RATE_JUMP * now.steady_rate
+    return not now.is_falling and (not leaves_steady or now.recent.rate > 2 * now.steady_rate)
 
 
 def data_may_explain(run: RunState, own: OptimizerState, can_test: bool) -> bool:
@@ -132,9 +154,9 @@ def rate_to_cut_to(own: OptimizerState) -> float:
     if rate_jumped(own) and now.age >= t.WINDOW:
         return min(now.top_rate or rate, t.CUT * rate)
     if 0 < 2 * now.steady_rate < rate:
-        return now.steady_rate / 2
-    if not now.has_learnt:
-        return by_updates if by_updates < t.CUT * rate else t.CONTEST_CUT * rate
+        return max(now.steady_rate / 2, t.CUT * now.top_rate)
+    if not now.has_learnt or (now.age <= t.START and not now.climb):  # no rate has worked
+        return min(by_updates, t.CONTEST_CUT * rate)
     # Where the rate has climbed, the loss was last at its best under one that was already high.
     worked = t.CUT * now.top_rate if now.age >= 2 * t.WINDOW else rate
     to = min(t.CUT * rate, worked or rate, by_updates)
@@ -151,13 +173,13 @@ def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) ->
     for snapshot in reversed(usable):
         known = rate is not None and optimizer < len(snapshot.predictors)
         if snapshot.step <= onset and not (
-            known and _is_sick(snapshot.predictors[optimizer], rate or 0.0)
+            known and is_sick(snapshot.predictors[optimizer], rate or 0.0)
         ):
             return snapshot
     return usable[0] if usable else None
 
 
-def _is_sick(then: Predictor, new_rate: float) -> bool:
+def is_sick(then: Predictor, new_rate: float) -> bool:
     climbing = bool(then.rates) and then.rate > then.rates[0]
     unproven = climbing or then.age <= t.YOUNG or then.assessment.update_size > t.FAST_UPDATE / 2
-    return unproven and then.rate > 2 * new_rate
+    return unproven and then.rate > 2 * max(new_rate, then.assessment.steady_rate * climbing)

@@ -185,7 +185,9 @@ class Trial:
             return Finding.REMEDY_WON
         if step < self.ends:
             return None
-        # A draw goes to the lower rate if the other is a guess too, or has since climbed on.
-        climbed = scheduled > 2 * max(ceiling.scheduled for ceiling in self.ceilings) > 0
-        needed = 0.0 if self.is_rematch or climbed else t.CLEAR_WIN
+        # A sound rate clearly beats a fraction of itself in a young run, so there a draw goes to
+        # the lower one. So it does if the schedule has since climbed on.
+        climbed = scheduled > t.RATE_RISE * max(ceiling.scheduled for ceiling in self.ceilings) > 0
+        from_start = self.is_contest and not self.updates and not self.is_rematch
+        needed = -t.DAMAGE if from_start or climbed else 0.0 if self.is_rematch else t.CLEAR_WIN
         return Finding.REMEDY_WON if self.lead > needed else Finding.REMEDY_LOST

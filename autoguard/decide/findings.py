@@ -114,9 +114,11 @@ def _in_statistics(step: Remedies) -> Iterator[Finding]:
     if _is_cut_old(step, own):
         yield Finding.CALM
     if run.adversarial:
+        if (risk := _in_risk(step)) is not None:
+            yield risk
         return
     rematch = run.rematch and now.age >= t.WINDOW + t.PROBATION
-    if at >= run.next_contest and (rematch or causes.is_too_fast(own, step.seen.proportional)):
+    if run.may_contest(at) and (rematch or causes.is_too_fast(own, step.seen.proportional)):
         yield Finding.TOO_FAST
     if (risk := _in_risk(step)) is not None:
         yield risk
@@ -148,13 +150,16 @@ def _in_risk(step: Remedies) -> Finding | None:
         return None  # so does a warm restart, and this rate has worked before
     if own.alert is Alert.WARNED:
         return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
-    due = waited >= t.STRIDE and step.seen.step >= step.run.next_contest
-    on_first_plateau = now.has_loss and not now.has_learnt and now.is_untrained
+    due = waited >= t.STRIDE and step.run.may_contest(step.seen.step)
     persists = waited >= t.WINDOW and now.has_learnt and not now.signed
-    if not due or now.risk < (t.WARN_RISK if persists else t.CUT_RISK) or on_first_plateau:
+    if not due or now.risk < (t.WARN_RISK if persists else t.CUT_RISK):
+        return None
+    if not causes.risk_is_backed(step.run, own):
         return None
     # A lower rate alone will do while the weights are still sound.
-    sound = now.has_healed and now.update_size < t.FAST_UPDATE / 2
+    no_worse = now.has_healed or step.run.adversarial or now.signed
+    too_far = now.climb and now.recent.rate > (t.RATE_JUMP + 1) * now.steady_rate
+    sound = no_worse and not too_far and now.update_size < t.FAST_UPDATE / 2
     return Finding.RISK_LASTING if sound or not now.update_size else Finding.TOO_FAST
 
 

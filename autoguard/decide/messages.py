@@ -30,6 +30,8 @@ STEP_REASONS = {
 SIGNALS = {
     "rising_updates": "the updates are large and growing",
     "stall": "the loss has stopped falling under a rising rate",
+    "untried_rate": "the rate has climbed past the steady one that worked",
+    "swelling": "the weights are swelling and the loss is slipping",
     "norm_trend": "the gradient norm is rising",
     "norm_spread": "the gradient norm has turned erratic",
     "norm_growth": "the gradient norm has grown while the loss has not fallen",

@@ -67,6 +67,7 @@ class Remedies:
         signals = self.now.signals if self.reason == "rising_risk" else {}
         if signals:
             self._set_alert(Alert.WARNED)
+            self.run.next_snapshot = self.run.budgets.updates  # while the weights are still sound
         self.note("warn", self.why, **signals)
 
     def clip(self) -> None:
@@ -286,7 +287,7 @@ class Remedies:
             or not self._can_cut
             or run.budgets.rollbacks > self.config.max_rollbacks - 1
         ):
-            run.next_contest = 2 * self.seen.step
+            run.next_contest, run.defended_rate = 2 * self.seen.step, 0.0
             return None if self.now.has_learnt else Finding.NOT_LEARNING
         if run.trial is None or run.history.stash is None or run.trial.lead > 0:
             run.end_experiments()
@@ -307,7 +308,7 @@ class Remedies:
         assert trial is not None
         run.trial = run.history.stash = None
         unsettled = trial.is_rematch or not trial.rival.has_learnt
-        run.rematch = unsettled and trial.lead > t.CLEAR_WIN
+        run.rematch = unsettled and trial.lead > (t.REMATCH_WIN if trial.is_rematch else t.CLEAR_WIN)
 
     def take_back(self) -> Finding | None:
         """The better weights stay, and the cut goes."""
@@ -315,6 +316,7 @@ class Remedies:
         assert trial is not None
         run.trial = run.history.stash = None
         run.next_contest, run.last_rollback = t.STREAK * self.seen.step, None
+        run.defended_rate = trial.rival.recent.rate
         self.reason, why = "no_better", "the remedy did no better than what it replaced"
         if stash is not None and trial.lead <= 0:
             lost, regained = run.budgets.updates - trial.updates, stash.updates - trial.updates
@@ -475,7 +477,7 @@ class Remedies:
             t.WINDOW if is_contest else t.PATIENCE, min(run.budgets.updates - updates, 2 * t.YOUNG)
         )
         run.incident = None
-        if self.now.has_loss and not self.now.signed:
+        if self.now.has_loss and not (self.now.signed or run.adversarial):
             self._set_aside(target)
             first = step + t.WINDOW // 2
             run.trial = Trial(
@@ -529,11 +531,12 @@ class Remedies:
             known = index < len(target.predictors)
             fresh = Predictor(each.predictor.caution)
             each.predictor = target.predictors[index].copy() if known else fresh
+            each.predictor.forget_rates()
             each.alert, each.clip_norm, each.streak = Alert.CALM, None, Streak()
 
     def _cut(self, to: float) -> None:
         run, own = self.run, self.own
-        run.budgets.cuts += 1
+        run.budgets.cuts, run.defended_rate = run.budgets.cuts + 1, 0.0
         run.calm_since = own.alert_since = self.seen.step
         factor = to / own.ceiling.rate if own.ceiling.rate else 1.0
         # Optimizers under one guard are cut together, to keep the balance between them.

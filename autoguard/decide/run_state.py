@@ -86,6 +86,7 @@ class RunState:
         next_snapshot: The count of updates at which one is due.
         next_check: No new incident has a comparison before this step.
         next_contest: No contest begins before this step.
+        defended_rate: It beat the last remedy. That wait does not cover twice as much.
         rematch: A contest has been won, and the winner is to meet a still lower rate.
         last_edit: The last step before which the user had written to the weights.
         edit_pending: A deliberate one has yet to be answered.
@@ -110,6 +111,7 @@ class RunState:
     next_snapshot: int = 0
     next_check: int = 0
     next_contest: int = 0
+    defended_rate: float = 0.0
     rematch: bool = False
     last_edit: int | None = None
     edit_pending: bool = False
@@ -141,6 +143,9 @@ class RunState:
             if optimizer.predictor.assessment.has_loss:
                 return optimizer
         return self.optimizers[0]
+
+    def may_contest(self, step: int) -> bool:
+        return step >= self.next_contest or 0 < 2 * self.defended_rate < self.lead.ceiling.rate
 
     def first_time(self, event: str) -> bool:
         if is_new := event not in self.said:

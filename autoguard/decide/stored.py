@@ -22,7 +22,8 @@ def _names(*same: str, **renamed: str) -> dict[str, str]:
 
 RUN = _names(
     *("adversarial", "stood_down_until", "calm_since", "next_snapshot", "next_check"),
-    *("next_contest", "last_edit", "familiar_loss", "expects_change", "dead", "tried", "said"),
+    *("next_contest", "defended_rate", "last_edit", "familiar_loss", "expects_change", "dead"),
+    *("tried", "said"),
 )
 BUDGETS = _names("skips", "rollbacks", "cuts", "updates", "furthest")
 ROLLBACK = _names("step", "took", "furthest", "repeats", "cuts_are_futile")
@@ -48,11 +49,11 @@ STATISTICS = _names(
     ),
 )
 ASSESSMENT = _names(
-    *("age", "has_loss", "latest", "earlier", "untrained", "gain", "signed", "growth"),
-    *("top_rate", "steady_rate", "risk", "signals"),
+    *("age", "has_loss", "latest", "earlier", "untrained", "gain", "signed"),
+    *("top_rate", "steady_rate", "tried_rate", "risk", "signals"),
 )
 LEVEL_OF_VERSION_1 = _names("loss", "noise", "norm", "high_norm", "rate")
-LEVEL = {**LEVEL_OF_VERSION_1, **_names("mobility")}
+LEVEL = {**LEVEL_OF_VERSION_1, **_names("mobility", "growth")}
 
 
 def dump(run: RunState) -> Record:
@@ -160,6 +161,7 @@ def _optimizer_of_version_1(old: Record) -> OptimizerState:
         gain=max(base["start_loss"] - best.loss, 0.0),
         signed=base["signed"],
         top_rate=base["top_rate"],
+        tried_rate=max(base["top_rate"], recent.rate),
         risk=old["predictor"]["risk"],
     )
     predictor = Predictor(

@@ -169,6 +169,8 @@ class Monitor:
         seen.has_scheduler = "initial_lr" in optimizer.param_groups[0]
         seen.proportional = isinstance(optimizer, PROPORTIONAL)
         seen.update_size, seen.weight_size = reading.update_size, reading.weight_size
+        if seen.update_size is not None:
+            seen.has_momentum = _has_momentum(optimizer.param_groups[0])
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
         return Measured(seen, reading, params, micro_batches, bool(pruned))
 
@@ -276,6 +278,11 @@ class Monitor:
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
             del batches[0]
+
+
+def _has_momentum(group: dict[str, Any]) -> bool:
+    first_beta, *_ = group.get("betas") or [None]
+    return bool(first_beta or group.get("beta1") or group.get("momentum"))
 
 
 def _outlying_rank(own: Sequence[tuple[float | None, float | None]]) -> int | None:

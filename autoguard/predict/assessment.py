@@ -1,11 +1,12 @@
 """What the predictor hands to the policy."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from autoguard.thresholds import DAMAGE, SHORT_WINDOW, STREAK, WINDOW
+from autoguard.predict.stats import decades
+from autoguard.thresholds import DAMAGE, NORM_WANDER, POOR, SHORT_WINDOW, STREAK, WINDOW
 
 
 class Step(Enum):
@@ -33,6 +34,7 @@ class Level(NamedTuple):
         high_norm: Its upper quantile, which moves first when norms turn erratic.
         rate: The last learning rate.
         mobility: The update size, on the first weights, for each unit of the rate. 0 if unknown.
+        growth: The size of the weights, over their first.
     """
 
     loss: float = 0.0
@@ -41,13 +43,13 @@ class Level(NamedTuple):
     high_norm: float = 0.0
     rate: float = 0.0
     mobility: float = 0.0
+    growth: float = 1.0
 
 
 UNKNOWN = Level()
 
 
-@dataclass(frozen=True, slots=True)
-class Assessment:
+class Assessment(NamedTuple):
     """One optimizer's run as it stands.
 
     Attributes:
@@ -60,9 +62,9 @@ class Assessment:
         untrained: The first loss.
         gain: How far the loss has fallen from it.
         signed: The loss was negative from the start, as a policy gradient's surrogate is.
-        growth: The size of the weights, over their first.
         top_rate: The highest rate at which the loss has been at its best.
         steady_rate: The same, while the rate was not rising.
+        tried_rate: The highest rate until a window ago.
         risk: The chance that the run, left alone, visibly fails within the risk's horizon.
         signals: What that is estimated from.
     """
@@ -76,11 +78,11 @@ class Assessment:
     untrained: float = 0.0
     gain: float = 0.0
     signed: bool = False
-    growth: float = 1.0
     top_rate: float = 0.0
     steady_rate: float = 0.0
+    tried_rate: float = 0.0
     risk: float = 0.0
-    signals: Mapping[str, float] = field(default_factory=dict)
+    signals: Mapping[str, float] = {}
 
     @property
     def unit(self) -> float:
@@ -95,6 +97,21 @@ class Assessment:
     @property
     def rise(self) -> float:
         return self.recent.loss - self.best.loss
+
+    @property
+    def slip(self) -> float:
+        """The rise beyond the noise, as a share of the gain."""
+        return max(self.rise - self.best.noise / 2, 0.0) / (self.unit or math.inf)
+
+    @property
+    def climb(self) -> float:
+        """The decades by which the rate has passed all earlier ones, in the last window."""
+        return decades(self.recent.rate, self.tried_rate)
+
+    @property
+    def swelling(self) -> float:
+        """From 0 for weights of about their first size, to 1 a decade above that."""
+        return min(decades(self.recent.growth, NORM_WANDER), 1.0)
 
     @property
     def is_high(self) -> bool:
@@ -130,6 +147,10 @@ class Assessment:
     @property
     def has_learnt(self) -> bool:
         return self.gain > max(self.best.noise, 2 * DAMAGE * abs(self.untrained))
+
+    @property
+    def is_poor(self) -> bool:
+        return self.recent.loss > POOR * self.untrained
 
     @property
     def is_untrained(self) -> bool:

@@ -17,6 +17,7 @@ class Observation:
         optimizer: The index of the one that is stepping.
         has_scheduler: A scheduler sets its rates, so a sudden drop is no correction by hand.
         proportional: Its updates grow with the gradient, as SGD's do and Adam's do not.
+        has_momentum: Each of its updates goes on in the direction of the last.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
         update_size: |change| / |weights| of this optimizer's last update, if it was sampled.
         weight_size: The size of that sample of the weights.
@@ -35,6 +36,7 @@ class Observation:
     optimizer: int = 0
     has_scheduler: bool = False
     proportional: bool = False
+    has_momentum: bool = True
     overflow: bool = False
     update_size: float | None = None
     weight_size: float | None = None

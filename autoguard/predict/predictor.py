@@ -55,9 +55,11 @@ class Predictor:
         """Also notes what was measured of the weights, which holds whatever the batch is like."""
         if seen.regrouped:
             self.norms, self.peak_norm, self.first_size = [], 0.0, 0.0
-            self.weight_norm = 0.0, 0
+            self.weight_norm, now = (0.0, 0), self.assessment
+            self.assessment = now._replace(best=now.best._replace(norm=0.0, high_norm=0.0))
         if seen.update_size is not None and self.rate > 0:
-            self._note_update(seen.update_size, seen.weight_size, seen.proportional)
+            size = seen.update_size * (1.0 if seen.has_momentum else t.WITHOUT_MOMENTUM)
+            self._note_update(size, seen.weight_size, seen.proportional)
         if seen.corrupt:
             return Step.CORRUPT
         if seen.weight_norm is not None and self._weights_leapt(seen.weight_norm):
@@ -119,10 +121,11 @@ class Predictor:
         now = self.assessment
         level = now.recent._replace(loss=max(now.recent.loss, now.latest))
         self.accepted = max(self.accepted, abs(level.loss))
-        self.assessment = replace(now, best=level, top_rate=max(now.top_rate, level.rate))
+        worked = 0.0 if now.climb else level.rate
+        self.assessment = now._replace(best=level, top_rate=max(now.top_rate, worked))
 
     def forget_rates(self) -> None:
-        """The guard itself has raised the rate, which is no sign of a runaway schedule."""
+        """The guard itself has moved the rate, or the weights, which is no sign of a runaway schedule."""
         self.rates = []
 
     def forget_losses(self) -> None:
@@ -132,7 +135,7 @@ class Predictor:
         """Whatever comes next is normal. A loss of `accepted` will never be absurd again."""
         self.accepted = max(self.accepted, abs(accepted))
         self.losses, self.norms, self.peak_norm, self.weight_norm = [], [], 0.0, (0.0, 0)
-        self.assessment = replace(self.assessment, best=self.assessment.recent, risk=0.0)
+        self.assessment = self.assessment._replace(best=self.assessment.recent, risk=0.0)
 
     def copy(self) -> "Predictor":
         lists = {name: list(getattr(self, name)) for name in ("losses", "norms", "mobility")}
@@ -166,6 +169,8 @@ class Predictor:
             # Not only the very first, which hardly moves the layers behind one that starts at zero.
             if not self.first_mobility or (self.age <= t.STREAK and not proportional):
                 self.first_mobility = typical * max(self.mobility)
+            elif self.age <= t.WINDOW // 2 and not proportional:  # a sign's stay as large
+                self.first_mobility = max(self.first_mobility, min(self.mobility) / 2)
 
     def _weights_leapt(self, size: float) -> bool:
         """One huge weight may spoil only the few batches that use it."""
@@ -191,6 +196,7 @@ class Predictor:
             high_norm=stats.quantile(norms, 0.9),
             rate=self.rate,
             mobility=stats.median(self.mobility or [0.0]),
+            growth=self.growth,
         )
         untrained = old.untrained
         if losses and self.age <= t.SHORT_WINDOW:
@@ -204,18 +210,8 @@ class Predictor:
         settled = len(losses) > t.SHORT_WINDOW
         # A median lags, so it vouches only for the rate in the middle of its window.
         proven = self.rates[len(self.rates) // 2] if best.loss == recent.loss else 0.0
-        top_rate = max(old.top_rate, proven)
         steady = self.rate <= self.rates[0] and self.age >= 2 * t.WINDOW
-        signals = risk.measure(
-            recent,
-            best,
-            max(top_rate, best.rate),
-            self.span,
-            self.losses,
-            self.norms,
-            self.rates[0],
-        )
-        self.assessment = Assessment(
+        now = Assessment(
             age=self.age,
             has_loss=bool(losses),
             latest=stats.median(losses[-t.SHORT_WINDOW :] or [0.0]),
@@ -225,12 +221,13 @@ class Predictor:
             untrained=untrained,
             gain=max(old.gain, untrained - best.loss) if settled else old.gain,
             signed=old.signed or (self.age <= t.WINDOW and min(losses, default=0.0) < 0),
-            growth=self.growth,
-            top_rate=top_rate,
+            top_rate=max(old.top_rate, proven),
             steady_rate=max(old.steady_rate, proven * steady),
-            risk=risk.estimate(signals, self.caution) if self.age >= t.WINDOW // 2 else 0.0,
-            signals=signals,
+            tried_rate=max(old.tried_rate, self.rates[0]),
         )
+        signals = risk.measure(now, self.span, self.losses, self.norms)
+        chance = risk.estimate(signals, self.caution) if self.age >= t.WINDOW // 2 else 0.0
+        self.assessment = now._replace(risk=chance, signals=signals)
 
     def _follow_best(self, recent: Level) -> Level:
         best = self.assessment.best

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
 from autoguard import thresholds as t
-from autoguard.predict.assessment import Level
+from autoguard.predict.assessment import Assessment
 from autoguard.predict.stats import decades, median, trend
 
 # One set for training, and one for logs, which do not hold the update size.
@@ -17,43 +17,49 @@ WEIGHTS: dict[str, dict[str, float]] = json.loads(
     files("autoguard.predict").joinpath("risk_weights.json").read_text()
 )
 STEEP_RISE, SLIGHT_RISE = 0.15, 0.02  # decades a window: a doubling in two windows, and in 15
+SMALL_UPDATE = 0.01  # an update size at which no run of the benchmark fails
 
 
 def measure(
-    recent: Level,
-    best: Level,
-    top_rate: float,
-    span: float,
-    losses: Sequence[float],
-    norms: Sequence[float],
-    earlier_rate: float,
+    now: Assessment, span: float, losses: Sequence[float], norms: Sequence[float]
 ) -> dict[str, float]:
-    """`losses` and `norms` hold two windows, and `earlier_rate` is from between them."""
+    """`losses` and `norms` hold two windows."""
     # 0 while the loss clearly falls, and 1 when it is level. A negative loss may rise as it learns.
-    stall = min(1 + trend(losses), 2.0 if recent.loss >= 0 else 1.0)
-    rate_rise = decades(recent.rate, earlier_rate)
+    stall = min(1 + trend(losses), 2.0 if now.recent.loss >= 0 else 1.0)
+    return _of_the_rate(now, stall) | _of_the_norm(now, span, min(stall, 1.0), norms)
+
+
+def _of_the_rate(now: Assessment, stall: float) -> dict[str, float]:
+    """These count only while the rate climbs past all that the run has met."""
+    rising, steep = (min(now.climb / rise, 1.0) for rise in (SLIGHT_RISE, STEEP_RISE))
+    past_steady = decades(now.recent.rate, now.steady_rate) / math.log10(t.RATE_RISE)
+    signals = {"stall": rising * stall, "untried_rate": rising * min(past_steady, 1.0)}
+    if now.recent.mobility:
+        slipped = 0.0 if now.signed else now.slip / t.DAMAGE_AT_NEW_RATE
+        signals["rising_updates"] = steep * min(decades(now.update_size, SMALL_UPDATE), 1.5)
+        signals["swelling"] = rising * min(slipped, 1.0) * now.swelling
+    return signals
+
+
+def _of_the_norm(
+    now: Assessment, span: float, stall: float, norms: Sequence[float]
+) -> dict[str, float]:
+    recent, best = now.recent, now.best
     # The lower window, as the norm of new data soon falls again.
     lasting = min(recent.norm, median(norms[: -t.WINDOW] or [recent.norm]))
-    growth = decades(lasting, t.NORM_WANDER * best.norm) * min(stall, 1.0)
+    growth = decades(lasting, t.NORM_WANDER * best.norm) * stall
     if abs(recent.loss) < 2 * t.DAMAGE * span:
         growth = 0.0  # near a loss of zero, healthy norms swing over decades
     explained = decades(abs(recent.loss), abs(best.loss))
-    most = math.log10(t.NORM_RUNAWAY / t.NORM_WANDER)
-    signals = {
-        "stall": stall * min(rate_rise / STEEP_RISE, 1.0),
+    most, runaway = (math.log10(size / t.NORM_WANDER) for size in (t.NORM_RISE, t.NORM_RUNAWAY))
+    spread = decades(recent.high_norm * best.norm, recent.norm * best.high_norm)
+    return {
         "norm_trend": max(trend(norms), 0.0),
-        "norm_spread": min(
-            decades(recent.high_norm * best.norm, recent.norm * best.high_norm), 1.0
-        ),
+        "norm_spread": min(spread, 1.0),
         "norm_growth": min(max(growth - explained / 2, 0.0), most),
-        "norm_runaway": max(growth - explained - most, 0.0),
+        "norm_runaway": max(growth - explained - runaway, 0.0),
         "loss_variance": min(decades(recent.noise, best.noise), 1.0),
     }
-    if recent.mobility:
-        size = min(decades(recent.mobility * recent.rate, t.SOUND_UPDATE / 2), 2.0)
-        rising = min(rate_rise / SLIGHT_RISE, 1.0) if recent.rate >= top_rate else 0.0
-        signals["rising_updates"] = rising * size
-    return signals
 
 
 def terms(signals: Mapping[str, float]) -> dict[str, float]:
