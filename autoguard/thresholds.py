@@ -48,6 +48,7 @@ POOR = 0.6  # of the untrained loss; a language model that knows only frequencie
 RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
 RATE_JUMP = 4.0  # a factor in one step, which no warm-up makes
 CUT = 0.3  # the mildest cut: rates that fail are at least three times the best one
+BELOW_STEADY = 0.75  # of a steady rate that worked; a little less also calms the weights
 CONTEST_CUT = 0.1  # the challenger's share of the rate; sound rates beat a tenth of themselves
 CLEAR_WIN = 0.02  # share of the gain by which a remedy must beat what it replaced
 REMATCH_WIN = 0.1  # a lower rate that wins by less is near the best, so the next would lose

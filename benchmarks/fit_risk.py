@@ -22,15 +22,17 @@ from autoguard.predict.observation import Observation
 from autoguard.thresholds import HORIZON, PROBATION, STRIDE, WARN_RISK
 from benchmarks.rescue.pools import draws
 from benchmarks.rescue.scoring import Draw
+from benchmarks.rescue.workloads.events import Unfreeze
 
 WEIGHTS = Path(risk.__file__).with_name("risk_weights.json")
-IN_LOGS = ("stall", "norm_trend", "norm_spread", "loss_variance")
+IN_LOGS = ("stall", "untried_rate", "norm_trend", "norm_spread", "loss_variance")
 IN_LOGS += ("norm_growth", "norm_runaway")
-IN_TRAINING = (*IN_LOGS, "rising_updates")
+IN_TRAINING = (*IN_LOGS, "rising_updates", "swelling")
 CANDIDATES = ("gradient_angle", "gradient_over_moment", "layer_growth")
 # Small models seldom fail as large ones do, with a norm that grows or turns erratic at a steady
 # rate. So these weights have floors, chosen on logs of real runs. No weight may be negative.
-FLOORS = {"norm_growth": 8.0, "norm_runaway": 8.0, "norm_spread": 0.5, "loss_variance": 0.5}
+FLOORS = {"norm_growth": 20.0, "norm_runaway": 8.0, "norm_spread": 0.5, "loss_variance": 0.5}
+POOLS = ("tune", "classic", "fresh-1")  # the last has led to changes, so it is fresh no more
 LEAD = 10  # steps
 SAMPLES_A_WINDOW = 6
 BINS = 5
@@ -43,6 +45,11 @@ class Series:
     draw: Draw
     steps: np.ndarray
     signals: dict[str, np.ndarray]
+
+    @property
+    def is_accident(self) -> bool:
+        """Nothing in the run can foretell its fault, so it would only blunt the fit."""
+        return not (self.draw.case.healthy or self.draw.case.gradual)
 
     @property
     def fails_soon(self) -> np.ndarray:
@@ -64,6 +71,8 @@ def observe(draw: Draw) -> Iterator[dict[str, float]]:
     for step in range(draw.failure_step or len(curve.loss)):
         seen = Observation(step, curve.loss[step], curve.grad_norm[step], [curve.lr[step]])
         seen.proportional, seen.has_scheduler = job.optimizer in ("sgd", "momentum"), True
+        seen.has_momentum = job.optimizer not in ("sgd", "rmsprop")
+        seen.regrouped = isinstance(job.event, Unfreeze) and step == job.event.at
         seen.overflow = job.fp16 and not seen.is_finite
         if step in rows:
             row = rows[step]
@@ -92,6 +101,7 @@ def series_of(draw: Draw) -> Series:
 
 def fit(runs: Sequence[Series], names: Sequence[str]) -> np.ndarray:
     """Logistic regression, with a slight ridge."""
+    runs = [run for run in runs if not run.is_accident]
     signals = np.concatenate([run.matrix(names) for run in runs])
     fails = np.concatenate([run.fails_soon for run in runs])
 
@@ -157,8 +167,14 @@ def main() -> None:
     stored = risk.WEIGHTS["training"]
     # With no risk the observer makes no cut, after which it would forget its statistics.
     risk.WEIGHTS = {name: {"bias": -99.0} for name in risk.WEIGHTS}
-    pools = [args.check] if args.check else ["tune", "classic"]
-    runs = [series_of(draw) for pool in pools for draw in draws(pool, args.size)]
+    pools = [args.check] if args.check else POOLS
+    # A surrogate loss may never show that its run is ruined. Then there is no time to predict.
+    runs = [
+        series_of(draw)
+        for pool in pools
+        for draw in draws(pool, args.size)
+        if not (draw.case.gradual and draw.failure_step is None)
+    ]
     print("| Signals | Log loss | Gradual failures warned of | Healthy steps at 0.5 |")
     if args.check:
         weights = np.array([stored[name] for name in ("bias", *IN_TRAINING)])

@@ -28,7 +28,9 @@ def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
         return True
     if now.is_falling:
         return False
-    if now.is_poor and (now.update_size if now.has_learnt else size) > t.FAST_UPDATE:
+    # A cut is a guess. If it has left the updates far above what it aimed at, it was too mild.
+    fast = t.FAST_UPDATE if own.ceiling.cap is None else t.SOUND_UPDATE / t.CUT
+    if now.is_poor and (now.update_size if now.has_learnt else size) > fast:
         return True
     if not now.has_learnt:
         return now.is_untrained and now.recent.norm < t.DEAD * own.predictor.first_norm
@@ -40,7 +42,7 @@ def _climbs_in_vain(now: Assessment, rate: float) -> bool:
 
     Under a poor loss, weights that have swollen since then count towards that.
     """
-    swelled = now.recent.growth / now.best.growth if now.is_poor and now.climb else 1.0
+    swelled = now.recent.growth / now.best.growth if now.is_poor else 1.0
     slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
     return slight and t.CUT * rate * swelled > now.top_rate
 
@@ -154,13 +156,27 @@ def rate_to_cut_to(own: OptimizerState) -> float:
     if rate_jumped(own) and now.age >= t.WINDOW:
         return min(now.top_rate or rate, t.CUT * rate)
     if 0 < 2 * now.steady_rate < rate:
-        return max(now.steady_rate / 2, t.CUT * now.top_rate)
+        return max(t.BELOW_STEADY * now.steady_rate, t.CUT * now.top_rate)
     if not now.has_learnt or (now.age <= t.START and not now.climb):  # no rate has worked
-        return min(by_updates, t.CONTEST_CUT * rate)
+        return min(by_updates, (t.CUT if own.ceiling.scales else t.CONTEST_CUT) * rate)
     # Where the rate has climbed, the loss was last at its best under one that was already high.
     worked = t.CUT * now.top_rate if now.age >= 2 * t.WINDOW else rate
     to = min(t.CUT * rate, worked or rate, by_updates)
     return max(to, t.CUT * t.CUT * worked) if now.age >= 2 * t.WINDOW else to
+
+
+def rates_of_all(run: RunState, own: OptimizerState, to: float) -> list[float]:
+    """Optimizers under one guard are cut together, to keep the balance between them.
+
+    A deep cut reaches the others only as far as their own updates are too large.
+    """
+    factor = to / own.ceiling.rate if own.ceiling.rate else 1.0
+
+    def of_other(other: OptimizerState) -> float:
+        mild = min(t.CUT * other.ceiling.rate, other.predictor.rate_for(t.SOUND_UPDATE))
+        return max(factor * other.ceiling.rate, mild)
+
+    return [to if each is own else of_other(each) for each in run.optimizers]
 
 
 def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) -> Snapshot | None:
@@ -173,13 +189,13 @@ def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) ->
     for snapshot in reversed(usable):
         known = rate is not None and optimizer < len(snapshot.predictors)
         if snapshot.step <= onset and not (
-            known and is_sick(snapshot.predictors[optimizer], rate or 0.0)
+            known and _is_sick(snapshot.predictors[optimizer], rate or 0.0)
         ):
             return snapshot
     return usable[0] if usable else None
 
 
-def is_sick(then: Predictor, new_rate: float) -> bool:
+def _is_sick(then: Predictor, new_rate: float) -> bool:
     climbing = bool(then.rates) and then.rate > then.rates[0]
     unproven = climbing or then.age <= t.YOUNG or then.assessment.update_size > t.FAST_UPDATE / 2
     return unproven and then.rate > 2 * max(new_rate, then.assessment.steady_rate * climbing)

@@ -38,8 +38,7 @@ class Incident:
     held: float | None = None
 
     def note(self, live: float, old: float, now: Assessment) -> float:
-        unit = max(now.unit, abs(old) / 2)
-        self.damage.append((live - old) / unit if unit else 0.0)
+        self.damage.append(_excess(live, old, now))
         return self.damage[-1]
 
     def is_due(self, step: int, now: Assessment) -> bool:
@@ -98,6 +97,12 @@ class Incident:
     def shows_damage(self, now: Assessment) -> bool:
         twice = len(self.damage) > 1 and self.exceeds(min(self.damage[-2:]), now)
         return twice or self.held is not None
+
+
+def _excess(loss: float, other: float, run: Assessment) -> float:
+    """As a share of the gain. A batch with a larger loss has larger differences too."""
+    unit = max(run.unit, abs(other) / 2)
+    return (loss - other) / unit if unit else 0.0
 
 
 def tolerance(now: Assessment) -> float:
@@ -165,8 +170,7 @@ class Trial:
         return True
 
     def note(self, live: float, rival: float) -> None:
-        unit = max(self.rival.unit, abs(rival) / 2)
-        lead = (rival - live) / unit if unit else 0.0
+        lead = -_excess(live, rival, self.rival)
         self.leads.append(lead if math.isfinite(lead) else float(math.isfinite(live)))
 
     @property

@@ -10,10 +10,7 @@ from autoguard.decide.ladder import Finding
 from autoguard.decide.plan import LIVE
 from autoguard.decide.remedies import Remedies
 from autoguard.decide.run_state import Alert, OptimizerState, Streak
-from autoguard.predict.assessment import Step
-
-BAD_STEPS = (Step.WILD, Step.OUTLIER, Step.NON_FINITE)
-BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
+from autoguard.predict.assessment import BAD_STATE, BAD_STEPS, Step
 
 
 def in_step(step: Remedies) -> list[Finding]:
@@ -139,7 +136,8 @@ def _in_risk(step: Remedies) -> Finding | None:
     own, now = step.own, step.now
     waited = step.seen.step - own.alert_since
     if own.alert is Alert.CALM:
-        return Finding.RISK_RISING if now.risk >= t.WARN_RISK else None
+        needed = t.WARN_RISK if now.age >= t.WINDOW else t.CUT_RISK  # a trend needs a window
+        return Finding.RISK_RISING if now.risk >= needed else None
     if now.risk < t.WARN_RISK / 2:
         return Finding.RISK_PASSED if waited >= t.WINDOW else None
     # The first steps of any run are rough, and new data raises the risk too.
@@ -157,9 +155,9 @@ def _in_risk(step: Remedies) -> Finding | None:
     if not causes.risk_is_backed(step.run, own):
         return None
     # A lower rate alone will do while the weights are still sound.
-    no_worse = now.has_healed or step.run.adversarial or now.signed
-    too_far = now.climb and now.recent.rate > (t.RATE_JUMP + 1) * now.steady_rate
-    sound = no_worse and not too_far and now.update_size < t.FAST_UPDATE / 2
+    overshot = now.climb and t.CUT * now.recent.rate > now.steady_rate
+    sound = (now.has_healed and not overshot) or step.run.adversarial
+    sound = sound and now.update_size < t.FAST_UPDATE / 2
     return Finding.RISK_LASTING if sound or not now.update_size else Finding.TOO_FAST
 
 

@@ -13,13 +13,13 @@ from autoguard.decide.plan import LIVE, Plan, Stop
 from autoguard.decide.run_state import Alert, LastRollback, RunState, Streak
 from autoguard.decide.snapshot_history import Snapshot
 from autoguard.predict import stats
-from autoguard.predict.assessment import Assessment, Step
+from autoguard.predict.assessment import BAD_STATE, BAD_STEPS, Assessment, Step
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Predictor
 from autoguard.record.text import count, number
 from autoguard.record.types import Decision
 
-PLAIN_FAULTS = (Step.CORRUPT, Step.LEAP, Step.NON_FINITE, Step.OUTLIER, Step.WILD, Step.FIRST_SPIKE)
+PLAIN_FAULTS = BAD_STEPS + BAD_STATE
 
 
 class Remedies:
@@ -113,7 +113,7 @@ class Remedies:
         if run.trial is not None:
             if streak.steps:
                 return Finding.DAMAGED  # the slot that a hold needs is taken
-            run.trial.note(self.now.latest, run.trial.rival.recent.loss)
+            run.trial.note(self.now.loss, run.trial.rival.loss)
             return run.trial.weigh(self.seen.step, self.own.ceiling.scheduled)
         if not streak.steps and (finding := self._needs_hold()) is not Finding.CHECK_DUE:
             return finding
@@ -221,7 +221,7 @@ class Remedies:
     # For damage.
 
     def roll_back(self) -> Finding | None:
-        run, own, step, config = self.run, self.own, self.seen.step, self.config
+        run, own, step = self.run, self.own, self.seen.step
         plain = self.kind in PLAIN_FAULTS
         if run.trial and run.trial.is_unproven_contest and run.history.stash:
             run.trial.leads.clear()  # the challenger has failed, and its rival is still there
@@ -251,7 +251,7 @@ class Remedies:
             return self.give_up("fault_returns", f"{self.why}, again after {repeats} rollbacks")
         if target is None:
             return self._without_snapshot(rate)
-        if run.budgets.rollbacks > config.max_rollbacks - 1:
+        if not self._can_roll_back:
             return self._exhausted("rollback_budget", f"{self.why}, and the rollbacks are spent")
         if rate is not None and not self._can_cut:
             return self._exhausted("cut_budget", f"{self.why}, and the rate cuts are spent")
@@ -260,14 +260,14 @@ class Remedies:
         run.end_experiments()
         if not plain and self.seen.can_compare:  # a hold has already been its test
             self._open_trial(target, is_contest=False)
-        self._restore(target)
         run.last_rollback = LastRollback(
             step, took, run.budgets.furthest, repeats + 1, uncut, cleared
         )
         if rate is not None:
-            self.why = "the rate is the likely cause"
-            self._cut(rate)
-        elif futile and last is not None and last.uncut is not None:
+            self._cut(rate, target, "the rate is the likely cause")
+            return None
+        self._restore(target)
+        if futile and last is not None and last.uncut is not None:
             self._uncut(last.uncut, "the trouble came back as fast under the cut")
         return None
 
@@ -276,17 +276,15 @@ class Remedies:
         run, rate = self.run, causes.rate_to_cut_to(self.own)
         if run.rematch:
             rate = t.CUT * self.own.ceiling.rate
+        elif 2 * run.defended_rate < self.own.ceiling.rate:  # the last challenger was too slow
+            rate = max(rate, t.CUT * run.defended_rate)
         sick_above = 0.0 if run.rematch else rate  # a rematch starts where the last one did
         target = self._within_reach(
             causes.last_sound(run, self.seen.optimizer, self.seen.step, sick_above)
         )
         rematch, run.rematch, run.next_contest = run.rematch, False, self.seen.step + t.WINDOW // 2
-        if (
-            target is None
-            or run.history.slots < 2  # the rival needs one
-            or not self._can_cut
-            or run.budgets.rollbacks > self.config.max_rollbacks - 1
-        ):
+        has_room = run.history.slots > 1  # the rival needs a slot
+        if target is None or not (has_room and self._can_cut and self._can_roll_back):
             run.next_contest, run.defended_rate = 2 * self.seen.step, 0.0
             return None if self.now.has_learnt else Finding.NOT_LEARNING
         if run.trial is None or run.history.stash is None or run.trial.lead > 0:
@@ -297,9 +295,7 @@ class Remedies:
         else:  # the challenger is too fast too, and the next meets the same rival
             run.trial.ends += self.seen.step - run.trial.since
             run.trial.since, run.trial.leads = self.seen.step, []
-        self._restore(target)
-        self.why = "a lower rate may do better"
-        self._cut(rate)
+        self._cut(rate, target, "a lower rate may do better")
         return None
 
     def keep(self) -> None:
@@ -327,7 +323,7 @@ class Remedies:
         self._uncut(trial.ceilings, why)
         self.own.predictor.rebaseline()
         self._set_alert(Alert.CALM)
-        return None if self.now.has_learnt else Finding.NOT_LEARNING
+        return None if self.now.has_learnt or trial.is_rematch else Finding.NOT_LEARNING
 
     # When nothing helps.
 
@@ -415,6 +411,10 @@ class Remedies:
     @property
     def _can_cut(self) -> bool:
         return self.run.budgets.cuts <= self.config.max_lr_cuts - 1
+
+    @property
+    def _can_roll_back(self) -> bool:
+        return self.run.budgets.rollbacks <= self.config.max_rollbacks - 1
 
     def _reference(self) -> Snapshot | None:
         if self.own.streak.steps:
@@ -534,18 +534,17 @@ class Remedies:
             each.predictor.forget_rates()
             each.alert, each.clip_norm, each.streak = Alert.CALM, None, Streak()
 
-    def _cut(self, to: float) -> None:
+    def _cut(self, to: float, back_to: Snapshot | None = None, why: str | None = None) -> None:
         run, own = self.run, self.own
+        rates = causes.rates_of_all(run, own, to)  # before a restore forgets their update sizes
+        if back_to is not None:
+            self._restore(back_to)
         run.budgets.cuts, run.defended_rate = run.budgets.cuts + 1, 0.0
         run.calm_since = own.alert_since = self.seen.step
-        factor = to / own.ceiling.rate if own.ceiling.rate else 1.0
-        # Optimizers under one guard are cut together, to keep the balance between them.
-        for each in run.optimizers:
+        for each, rate in zip(run.optimizers, rates, strict=True):
             if each.ceiling.rate:
-                each.ceiling.cut(
-                    each.ceiling.rate * (factor if each is own else max(factor, t.CUT))
-                )
-        self.note("lower_lr", f"{self.why}; {messages.cut(own.ceiling)}")
+                each.ceiling.cut(rate)
+        self.note("lower_lr", f"{why or self.why}; {messages.cut(own.ceiling)}")
 
     def _uncut(self, earlier: list[Ceiling], why: str) -> None:
         before = self.own.ceiling.rate

@@ -24,6 +24,10 @@ class Step(Enum):
     FIRST_SPIKE = "a first gradient far above those that followed"
 
 
+BAD_STEPS = (Step.WILD, Step.OUTLIER, Step.NON_FINITE)
+BAD_STATE = (Step.CORRUPT, Step.LEAP, Step.FIRST_SPIKE)
+
+
 class Level(NamedTuple):
     """A stretch of steps.
 
@@ -97,6 +101,11 @@ class Assessment(NamedTuple):
     @property
     def rise(self) -> float:
         return self.recent.loss - self.best.loss
+
+    @property
+    def loss(self) -> float:
+        """Less noisy than the last few losses, and less late than the window."""
+        return self.latest / 2 + self.recent.loss / 2
 
     @property
     def slip(self) -> float:

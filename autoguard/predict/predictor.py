@@ -210,7 +210,8 @@ class Predictor:
         settled = len(losses) > t.SHORT_WINDOW
         # A median lags, so it vouches only for the rate in the middle of its window.
         proven = self.rates[len(self.rates) // 2] if best.loss == recent.loss else 0.0
-        steady = self.rate <= self.rates[0] and self.age >= 2 * t.WINDOW
+        has_window = len(self.rates) > t.WINDOW // t.STRIDE and self.age >= 2 * t.WINDOW
+        steady = has_window and self.rate <= self.rates[0]
         now = Assessment(
             age=self.age,
             has_loss=bool(losses),
