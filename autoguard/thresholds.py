@@ -30,20 +30,23 @@ HOLD_STEPS = 6  # fresh batches on old weights: their median is good to half the
 
 # The risk, as a chance of visible failure.
 WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.9
-HORIZON = 150  # steps within which that failure comes
+HORIZON = 200  # steps within which that failure comes
 NORM_WANDER = 1.5  # a factor by which the median norm moves for no reason
 NORM_RISE = 2.7  # a factor that earns a warning, if the loss has not fallen meanwhile
 NORM_RUNAWAY = 4.0  # a factor that only a higher loss explains in a healthy run
+NEAR_ZERO = 0.1  # spans; below it, healthy norms swing over decades
 TIGHT_CLIP = 3.0  # times the median norm, which few healthy steps pass
 
 # The rate.
 SOUND_UPDATE = 0.03  # update size, on the first weights, of small models at their best rates
+LARGE_UPDATE = 0.1  # few of them go beyond it
 FAST_UPDATE = 0.3  # above what any of them reaches
 WITHOUT_MOMENTUM = 0.33  # of an update size counts, as such updates largely undo each other
 SLOW_UPDATE = 0.001  # below this, as in a sound fine-tune, the rate is not what holds a run back
 RUINOUS_UPDATE = 1.2  # each step replaces the weights
 SWOLLEN = 2.5  # times the first weights; at a sound rate only tiny ones grow so before they learn
 DEAD = 0.15  # of the first updates or gradients; healthy runs keep more until they have learnt
+LEARNT = 0.1  # of the untrained loss; a gain that mere calibration of the outputs does not give
 POOR = 0.6  # of the untrained loss; a language model that knows only frequencies keeps 0.7
 RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
 RATE_JUMP = 4.0  # a factor in one step, which no warm-up makes

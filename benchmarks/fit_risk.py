@@ -25,13 +25,13 @@ from benchmarks.rescue.scoring import Draw
 from benchmarks.rescue.workloads.events import Unfreeze
 
 WEIGHTS = Path(risk.__file__).with_name("risk_weights.json")
-IN_LOGS = ("stall", "untried_rate", "norm_trend", "norm_spread", "loss_variance")
+IN_LOGS = ("rate_climb", "stall", "untried_rate", "norm_trend", "norm_spread", "loss_variance")
 IN_LOGS += ("norm_growth", "norm_runaway")
-IN_TRAINING = (*IN_LOGS, "rising_updates", "swelling")
+IN_TRAINING = (*IN_LOGS, "rising_updates")
 CANDIDATES = ("gradient_angle", "gradient_over_moment", "layer_growth")
 # Small models seldom fail as large ones do, with a norm that grows or turns erratic at a steady
 # rate. So these weights have floors, chosen on logs of real runs. No weight may be negative.
-FLOORS = {"norm_growth": 20.0, "norm_runaway": 8.0, "norm_spread": 0.5, "loss_variance": 0.5}
+FLOORS = {"norm_growth": 20.0, "norm_runaway": 8.0, "norm_spread": 1.5, "loss_variance": 1.5}
 POOLS = ("tune", "classic", "fresh-1")  # the last has led to changes, so it is fresh no more
 LEAD = 10  # steps
 SAMPLES_A_WINDOW = 6

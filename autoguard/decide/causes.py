@@ -10,7 +10,7 @@ from autoguard.predict.predictor import Predictor
 BAD_DATA = ("bad_input", "ids_out_of_range")  # birthplaces that the weights cannot explain
 
 
-def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
+def is_too_fast(own: OptimizerState) -> bool:
     """Whether a lower rate deserves a contest.
 
     A lost one costs steps, so it takes both a poor loss and a sign that points to the rate.
@@ -19,17 +19,17 @@ def is_too_fast(own: OptimizerState, proportional: bool) -> bool:
     size = max(now.update_size, rate / own.predictor.rate_for(1.0))
     if now.age < t.WINDOW // 2 or not now.has_loss or size < t.SLOW_UPDATE:
         return False
-    if size > t.RUINOUS_UPDATE and not (proportional and now.latest < now.untrained):
+    if size > t.RUINOUS_UPDATE and not (own.predictor.proportional and now.latest < now.untrained):
         # Unless the loss has come far down, which only shows that the weights were tiny.
         return now.signed or now.latest > t.POOR / 2 * now.untrained
     if now.signed or now.age < t.WINDOW:
         return False
-    if now.is_poor and now.age <= t.START and _start_was_violent(own.predictor, proportional):
+    if now.is_poor and now.age <= t.START and _start_was_violent(own.predictor):
         return True
     if now.is_falling:
         return False
     # A cut is a guess. If it has left the updates far above what it aimed at, it was too mild.
-    fast = t.FAST_UPDATE if own.ceiling.cap is None else t.SOUND_UPDATE / t.CUT
+    fast = t.FAST_UPDATE if own.ceiling.cap is None else t.LARGE_UPDATE
     if now.is_poor and (now.update_size if now.has_learnt else size) > fast:
         return True
     if not now.has_learnt:
@@ -43,23 +43,23 @@ def _climbs_in_vain(now: Assessment, rate: float) -> bool:
     Under a poor loss, weights that have swollen since then count towards that.
     """
     swelled = now.recent.growth / now.best.growth if now.is_poor else 1.0
-    slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
+    slight = now.has_slipped and now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
     return slight and t.CUT * rate * swelled > now.top_rate
 
 
-def _start_was_violent(predictor: Predictor, proportional: bool) -> bool:
+def _start_was_violent(predictor: Predictor) -> bool:
     """The weights swelled, the loss was thrown up, or the updates died away.
 
     It takes two of these while the loss falls, and under SGD, whose updates follow the gradient.
     """
-    now = predictor.assessment
+    now, adaptive = predictor.assessment, not predictor.proportional
     swollen = now.recent.growth > t.SWOLLEN
     thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
     dead = now.recent.mobility < t.DEAD * predictor.first_mobility
     dead &= now.recent.norm < predictor.first_norm
-    if not now.is_falling and (now.recent.growth > t.WEIGHT_LEAP or (dead and swollen >= proportional)):
+    if not now.is_falling and (now.recent.growth > t.WEIGHT_LEAP or (dead and (adaptive or swollen))):
         return True
-    return swollen and not proportional and (dead or (thrown and now.age <= 2 * t.WINDOW))
+    return swollen and adaptive and (dead or (thrown and now.age <= 2 * t.WINDOW))
 
 
 def is_bug(kind: Step, seen: Observation, own: OptimizerState) -> bool:
@@ -92,12 +92,16 @@ def has_second_sign(run: RunState, own: OptimizerState) -> bool:
 
 
 def risk_is_backed(run: RunState, own: OptimizerState) -> bool:
-    """A cut takes more than a risk: a run that has stopped gaining, or a rate far past its own."""
+    """A cut takes more than a risk, since a healthy rate may climb on purpose."""
     now = own.predictor.assessment
     leaves_steady = bool(now.steady_rate and now.climb)
     if run.adversarial or now.signed or (now.update_size and not now.has_learnt):
+        # The loss says nothing, so only the rate can.
         return leaves_steady and now.recent.rate > t.RATE_JUMP * now.steady_rate
-    return not now.is_falling and (not leaves_steady or now.recent.rate > 2 * now.steady_rate)
+    if now.is_falling or (leaves_steady and now.recent.rate <= 2 * now.steady_rate):
+        return False
+    large = now.update_size > t.LARGE_UPDATE and now.risk >= t.CUT_RISK
+    return large or now.has_slipped or not now.climb
 
 
 def data_may_explain(run: RunState, own: OptimizerState, can_test: bool) -> bool:

@@ -115,7 +115,7 @@ def _in_statistics(step: Remedies) -> Iterator[Finding]:
             yield risk
         return
     rematch = run.rematch and now.age >= t.WINDOW + t.PROBATION
-    if run.may_contest(at) and (rematch or causes.is_too_fast(own, step.seen.proportional)):
+    if run.may_contest(at) and (rematch or causes.is_too_fast(own)):
         yield Finding.TOO_FAST
     if (risk := _in_risk(step)) is not None:
         yield risk
@@ -136,7 +136,8 @@ def _in_risk(step: Remedies) -> Finding | None:
     own, now = step.own, step.now
     waited = step.seen.step - own.alert_since
     if own.alert is Alert.CALM:
-        needed = t.WARN_RISK if now.age >= t.WINDOW else t.CUT_RISK  # a trend needs a window
+        # In the first steps of a warm-up, a few batches can make any loss seem to stall.
+        needed = t.CUT_RISK if now.age < t.WINDOW and now.climb else t.WARN_RISK
         return Finding.RISK_RISING if now.risk >= needed else None
     if now.risk < t.WARN_RISK / 2:
         return Finding.RISK_PASSED if waited >= t.WINDOW else None

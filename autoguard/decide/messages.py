@@ -28,10 +28,10 @@ STEP_REASONS = {
     Step.FIRST_SPIKE: "first_gradient_spike",
 }
 SIGNALS = {
-    "rising_updates": "the updates are large and growing",
-    "stall": "the loss has stopped falling under a rising rate",
+    "rising_updates": "the updates are large and the rate is still rising",
+    "stall": "the loss has stopped falling as the rate rises",
     "untried_rate": "the rate has climbed past the steady one that worked",
-    "swelling": "the weights are swelling and the loss is slipping",
+    "rate_climb": "the rate is climbing steeply",
     "norm_trend": "the gradient norm is rising",
     "norm_spread": "the gradient norm has turned erratic",
     "norm_growth": "the gradient norm has grown while the loss has not fallen",

@@ -1,12 +1,11 @@
 """What the predictor hands to the policy."""
 
-import math
 from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
 from autoguard.predict.stats import decades
-from autoguard.thresholds import DAMAGE, NORM_WANDER, POOR, SHORT_WINDOW, STREAK, WINDOW
+from autoguard.thresholds import DAMAGE, LEARNT, POOR, SHORT_WINDOW, STREAK, WINDOW
 
 
 class Step(Enum):
@@ -108,19 +107,14 @@ class Assessment(NamedTuple):
         return self.latest / 2 + self.recent.loss / 2
 
     @property
-    def slip(self) -> float:
-        """The rise beyond the noise, as a share of the gain."""
-        return max(self.rise - self.best.noise / 2, 0.0) / (self.unit or math.inf)
-
-    @property
     def climb(self) -> float:
         """The decades by which the rate has passed all earlier ones, in the last window."""
         return decades(self.recent.rate, self.tried_rate)
 
     @property
-    def swelling(self) -> float:
-        """From 0 for weights of about their first size, to 1 a decade above that."""
-        return min(decades(self.recent.growth, NORM_WANDER), 1.0)
+    def has_slipped(self) -> bool:
+        """The loss has risen by more than a median wanders."""
+        return self.rise > self.best.noise / 2
 
     @property
     def is_high(self) -> bool:
@@ -155,7 +149,7 @@ class Assessment(NamedTuple):
 
     @property
     def has_learnt(self) -> bool:
-        return self.gain > max(self.best.noise, 2 * DAMAGE * abs(self.untrained))
+        return self.gain > max(self.best.noise, LEARNT * abs(self.untrained))
 
     @property
     def is_poor(self) -> bool:

@@ -15,6 +15,7 @@ class Predictor:
 
     Attributes:
         caution: Multiplies the thresholds: it falls as the sensitivity rises.
+        proportional: The updates grow with the gradient, as SGD's do.
         age: Steps accepted.
         losses: The last two windows.
         norms: The same.
@@ -34,6 +35,7 @@ class Predictor:
     """
 
     caution: float = 1.0
+    proportional: bool = False
     age: int = 0
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
@@ -53,13 +55,14 @@ class Predictor:
 
     def screen(self, seen: Observation) -> Step:
         """Also notes what was measured of the weights, which holds whatever the batch is like."""
+        self.proportional = seen.proportional
         if seen.regrouped:
             self.norms, self.peak_norm, self.first_size = [], 0.0, 0.0
             self.weight_norm, now = (0.0, 0), self.assessment
             self.assessment = now._replace(best=now.best._replace(norm=0.0, high_norm=0.0))
         if seen.update_size is not None and self.rate > 0:
             size = seen.update_size * (1.0 if seen.has_momentum else t.WITHOUT_MOMENTUM)
-            self._note_update(size, seen.weight_size, seen.proportional)
+            self._note_update(size, seen.weight_size)
         if seen.corrupt:
             return Step.CORRUPT
         if seen.weight_norm is not None and self._weights_leapt(seen.weight_norm):
@@ -157,19 +160,19 @@ class Predictor:
         steep = norm is None or not norm < t.TIGHT_CLIP * self.peak_norm
         return steep or len(self.losses) >= t.WINDOW or self.rate > self.rate_for(1.0)
 
-    def _note_update(self, size: float, weights: float | None, proportional: bool) -> None:
+    def _note_update(self, size: float, weights: float | None) -> None:
         self.first_size = self.first_size or weights or 0.0
         self.growth = max(weights / self.first_size, 1.0) if weights else 1.0
         # Too high an adaptive rate swells the weights, beside which its updates then look small.
-        size *= 1.0 if proportional else self.growth
+        size *= 1.0 if self.proportional else self.growth
         if 0 < size < math.inf:
             self.mobility = [*self.mobility[1 - t.STREAK :], size / self.rate]
             # An adaptive optimizer's first update is its largest. Momentum builds SGD's up.
-            typical = t.STREAK if proportional else 1 / t.SHORT_WINDOW
+            typical = t.STREAK if self.proportional else 1 / t.SHORT_WINDOW
             # Not only the very first, which hardly moves the layers behind one that starts at zero.
-            if not self.first_mobility or (self.age <= t.STREAK and not proportional):
+            if not self.first_mobility or (self.age <= t.STREAK and not self.proportional):
                 self.first_mobility = typical * max(self.mobility)
-            elif self.age <= t.WINDOW // 2 and not proportional:  # a sign's stay as large
+            elif self.age <= t.WINDOW // 2 and not self.proportional:  # a sign's stay as large
                 self.first_mobility = max(self.first_mobility, min(self.mobility) / 2)
 
     def _weights_leapt(self, size: float) -> bool:
@@ -226,7 +229,8 @@ class Predictor:
             steady_rate=max(old.steady_rate, proven * steady),
             tried_rate=max(old.tried_rate, self.rates[0]),
         )
-        signals = risk.measure(now, self.span, self.losses, self.norms)
+        size = now.update_size * (self.growth if self.proportional else 1.0)
+        signals = risk.measure(now, size, self.span, self.losses, self.norms)
         chance = risk.estimate(signals, self.caution) if self.age >= t.WINDOW // 2 else 0.0
         self.assessment = now._replace(risk=chance, signals=signals)
 

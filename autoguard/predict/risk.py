@@ -5,7 +5,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.resources import files
 
 from autoguard import thresholds as t
@@ -17,39 +17,41 @@ WEIGHTS: dict[str, dict[str, float]] = json.loads(
     files("autoguard.predict").joinpath("risk_weights.json").read_text()
 )
 STEEP_RISE, SLIGHT_RISE = 0.15, 0.02  # decades a window: a doubling in two windows, and in 15
-SMALL_UPDATE = 0.01  # an update size at which no run of the benchmark fails
+SMALL_UPDATE = 0.01  # an update size that says nothing against the rate
 
 
 def measure(
-    now: Assessment, span: float, losses: Sequence[float], norms: Sequence[float]
+    now: Assessment, update_size: float, span: float, losses: list[float], norms: list[float]
 ) -> dict[str, float]:
-    """`losses` and `norms` hold two windows."""
-    # 0 while the loss clearly falls, and 1 when it is level. A negative loss may rise as it learns.
-    stall = min(1 + trend(losses), 2.0 if now.recent.loss >= 0 else 1.0)
-    return _of_the_rate(now, stall) | _of_the_norm(now, span, min(stall, 1.0), norms)
+    """`losses` and `norms` hold two windows. `update_size` is zero where it is not known."""
+    stall = min(1 + trend(losses), 1.0)  # 0 while the loss clearly falls, and 1 once it does not
+    return _of_the_rate(now, update_size, stall) | _of_the_norm(now, span, stall, norms)
 
 
-def _of_the_rate(now: Assessment, stall: float) -> dict[str, float]:
+def _of_the_rate(now: Assessment, update_size: float, stall: float) -> dict[str, float]:
     """These count only while the rate climbs past all that the run has met."""
     rising, steep = (min(now.climb / rise, 1.0) for rise in (SLIGHT_RISE, STEEP_RISE))
     past_steady = decades(now.recent.rate, now.steady_rate) / math.log10(t.RATE_RISE)
-    signals = {"stall": rising * stall, "untried_rate": rising * min(past_steady, 1.0)}
-    if now.recent.mobility:
-        slipped = 0.0 if now.signed else now.slip / t.DAMAGE_AT_NEW_RATE
-        signals["rising_updates"] = steep * min(decades(now.update_size, SMALL_UPDATE), 1.5)
-        signals["swelling"] = rising * min(slipped, 1.0) * now.swelling
+    signals = {
+        "rate_climb": steep,
+        "untried_rate": steep * min(past_steady, 1.0),
+        "stall": rising * stall,
+    }
+    if update_size:
+        size = min(decades(update_size, SMALL_UPDATE), decades(t.FAST_UPDATE, SMALL_UPDATE))
+        signals["rising_updates"] = rising * size
     return signals
 
 
 def _of_the_norm(
-    now: Assessment, span: float, stall: float, norms: Sequence[float]
+    now: Assessment, span: float, stall: float, norms: list[float]
 ) -> dict[str, float]:
     recent, best = now.recent, now.best
     # The lower window, as the norm of new data soon falls again.
     lasting = min(recent.norm, median(norms[: -t.WINDOW] or [recent.norm]))
     growth = decades(lasting, t.NORM_WANDER * best.norm) * stall
-    if abs(recent.loss) < 2 * t.DAMAGE * span:
-        growth = 0.0  # near a loss of zero, healthy norms swing over decades
+    if abs(recent.loss) < t.NEAR_ZERO * span:
+        growth = 0.0
     explained = decades(abs(recent.loss), abs(best.loss))
     most, runaway = (math.log10(size / t.NORM_WANDER) for size in (t.NORM_RISE, t.NORM_RUNAWAY))
     spread = decades(recent.high_norm * best.norm, recent.norm * best.high_norm)
