@@ -43,7 +43,7 @@ def _climbs_in_vain(now: Assessment, rate: float) -> bool:
     Under a poor loss, weights that have swollen since then count towards that.
     """
     swelled = now.recent.growth / now.best.growth if now.is_poor else 1.0
-    slight = now.has_slipped and now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
+    slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
     return slight and t.CUT * rate * swelled > now.top_rate
 
 
@@ -101,7 +101,7 @@ def risk_is_backed(run: RunState, own: OptimizerState) -> bool:
     if now.is_falling or (leaves_steady and now.recent.rate <= 2 * now.steady_rate):
         return False
     large = now.update_size > t.LARGE_UPDATE and now.risk >= t.CUT_RISK
-    return large or now.has_slipped or not now.climb
+    return large or now.is_high or not now.climb
 
 
 def data_may_explain(run: RunState, own: OptimizerState, can_test: bool) -> bool:

@@ -149,7 +149,9 @@ def _in_risk(step: Remedies) -> Finding | None:
         return None  # so does a warm restart, and this rate has worked before
     if own.alert is Alert.WARNED:
         return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
-    due = waited >= t.STRIDE and step.run.may_contest(step.seen.step)
+    # One step up from a steady rate, as in a warm-up by epochs, counts as a climb for a window.
+    wait = t.WINDOW if now.climb and now.steady_rate else t.STRIDE
+    due = waited >= wait and step.run.may_contest(step.seen.step)
     persists = waited >= t.WINDOW and now.has_learnt and not now.signed
     if not due or now.risk < (t.WARN_RISK if persists else t.CUT_RISK):
         return None

@@ -226,7 +226,7 @@ class Predictor:
             gain=max(old.gain, untrained - best.loss) if settled else old.gain,
             signed=old.signed or (self.age <= t.WINDOW and min(losses, default=0.0) < 0),
             top_rate=max(old.top_rate, proven),
-            steady_rate=max(old.steady_rate, proven * steady),
+            steady_rate=max(old.steady_rate or self.rate, proven) if steady else old.steady_rate,
             tried_rate=max(old.tried_rate, self.rates[0]),
         )
         size = now.update_size * (self.growth if self.proportional else 1.0)
