@@ -182,16 +182,22 @@ class Trial:
         """The state that was set aside is still the better one."""
         return self.is_contest and self.lead <= 0
 
-    def weigh(self, step: int, scheduled: float) -> Finding | None:
+    def weigh(self, step: int, now: Assessment, scheduled: float) -> Finding | None:
         if len(self.leads) < t.STREAK:
             return None
         if min(self.leads[-t.STREAK :]) > t.CLEAR_WIN:
             return Finding.REMEDY_WON
         if step < self.ends:
             return None
-        # A sound rate clearly beats a fraction of itself in a young run, so there a draw goes to
-        # the lower one. So it does if the schedule has since climbed on.
-        climbed = scheduled > t.RATE_RISE * max(ceiling.scheduled for ceiling in self.ceilings) > 0
-        from_start = self.is_contest and not self.updates and not self.is_rematch
-        needed = -t.DAMAGE if from_start or climbed else 0.0 if self.is_rematch else t.CLEAR_WIN
-        return Finding.REMEDY_WON if self.lead > needed else Finding.REMEDY_LOST
+        won = self.lead > self._lead_needed(now, scheduled)
+        return Finding.REMEDY_WON if won else Finding.REMEDY_LOST
+
+    def _lead_needed(self, now: Assessment, scheduled: float) -> float:
+        """Where the rival's rate is in doubt as well, a draw goes to the lower one."""
+        if scheduled > t.RATE_RISE * max(ceiling.scheduled for ceiling in self.ceilings) > 0:
+            return -t.DAMAGE  # it would come back to a higher rate than it has met
+        if self.is_rematch:
+            return 0.0
+        # From the start, a sound rate clearly beats a tenth of itself.
+        from_start = self.is_contest and not self.updates
+        return -t.DAMAGE if from_start and now.has_learnt else t.CLEAR_WIN

@@ -49,7 +49,7 @@ def in_comparison(step: Remedies, losses: Mapping[int, float], old_key: int) -> 
         return Finding.DAMAGED if streak.old_weights_pass else None
     if run.trial is not None:
         run.trial.note(losses[LIVE], old)
-        return run.trial.weigh(step.seen.step, step.own.ceiling.scheduled)
+        return run.trial.weigh(step.seen.step, step.now, step.own.ceiling.scheduled)
     if run.incident is None or not math.isfinite(losses[LIVE] - old):
         return None
     run.incident.note(losses[LIVE], old, step.now)

@@ -10,6 +10,7 @@ from autoguard.predict import risk
 from autoguard.predict.assessment import Assessment, Step
 from autoguard.predict.observation import Observation
 from autoguard.record.text import number
+from autoguard.thresholds import WARN_RISK
 
 REMEDIES = {
     "skip": "skipped a step",
@@ -67,8 +68,7 @@ def explain(finding: Finding, kind: Step, seen: Observation, run: RunState) -> t
         case Finding.SPIKE:
             return finding.value, _step(Step.SPIKE, seen, own)
         case Finding.TOO_FAST:
-            size = f"each update moved the weights by {now.update_size:.1%} of their first size"
-            return finding.value, f"{size}, and the loss stood at {number(now.recent.loss)}"
+            return finding.value, _too_fast(now, run.rematch)
         case Finding.NOT_LEARNING:
             ends = f"from {number(now.untrained)} to {number(now.recent.loss)}"
             return finding.value, f"the run has not learnt: the loss went {ends}"
@@ -124,6 +124,16 @@ def _step(kind: Step, seen: Observation, own: OptimizerState) -> str:
         case Step.WILD | Step.OUTLIER if seen.loss is not None:
             return f"{_loss(seen)} against a usual {number(now.best.loss)}{streak}"
     return f"{norm} against a usual {number(now.recent.norm)}{streak}"
+
+
+def _too_fast(now: Assessment, rematch: bool) -> str:
+    if rematch:
+        return "the last cut won clearly, so the rate may still be too high"
+    if now.risk >= WARN_RISK:
+        return _risk(now)
+    loss = f"the loss stood at {number(now.recent.loss)}, from {number(now.untrained)} at first"
+    weights = f"the weights had grown {now.recent.growth:.1f}x"
+    return f"{loss}; {weights}, and the update size was {number(100 * now.update_size)}%"
 
 
 def _risk(now: Assessment) -> str:

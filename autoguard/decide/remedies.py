@@ -114,7 +114,7 @@ class Remedies:
             if streak.steps:
                 return Finding.DAMAGED  # the slot that a hold needs is taken
             run.trial.note(self.now.loss, run.trial.rival.loss)
-            return run.trial.weigh(self.seen.step, self.own.ceiling.scheduled)
+            return run.trial.weigh(self.seen.step, self.now, self.own.ceiling.scheduled)
         if not streak.steps and (finding := self._needs_hold()) is not Finding.CHECK_DUE:
             return finding
         if other is not None and self.config.mode == "protect" and self._set_aside(other):
@@ -279,9 +279,8 @@ class Remedies:
         elif 2 * run.defended_rate < self.own.ceiling.rate:  # the last challenger was too slow
             rate = max(rate, t.CUT * run.defended_rate)
         sick_above = 0.0 if run.rematch else rate  # a rematch starts where the last one did
-        target = self._within_reach(
-            causes.last_sound(run, self.seen.optimizer, self.seen.step, sick_above)
-        )
+        target = causes.last_sound(run, self.seen.optimizer, self._onset(), sick_above)
+        target = self._within_reach(target)
         rematch, run.rematch, run.next_contest = run.rematch, False, self.seen.step + t.WINDOW // 2
         has_room = run.history.slots > 1  # the rival needs a slot
         if target is None or not (has_room and self._can_cut and self._can_roll_back):
@@ -304,7 +303,9 @@ class Remedies:
         assert trial is not None
         run.trial = run.history.stash = None
         unsettled = trial.is_rematch or not trial.rival.has_learnt
-        run.rematch = unsettled and trial.lead > (t.REMATCH_WIN if trial.is_rematch else t.CLEAR_WIN)
+        run.rematch = unsettled and trial.lead > (
+            t.REMATCH_WIN if trial.is_rematch else t.CLEAR_WIN
+        )
 
     def take_back(self) -> Finding | None:
         """The better weights stay, and the cut goes."""

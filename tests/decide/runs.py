@@ -56,6 +56,25 @@ def swelling_norm(run, seen):
         return replace(seen, grad_norm=seen.grad_norm * 1.02 ** (run.step - 400))
 
 
+class Doubling(Stream):
+    """From step 200 the rate doubles every 50 steps."""
+
+    def rate(self, step):
+        return 5e-3 * 2 ** max(0, (step - 200) / 50)
+
+
+def hurt_above(rate):
+    def fault(run, seen):
+        run.weights.damage += 0.02 * (run.policy.rate > rate)
+
+    return fault
+
+
+def two_losses(run, seen):
+    """Two optimizers take turns, as in a GAN."""
+    return replace(seen, optimizer=run.step % 2)
+
+
 def collapse(above):
     """At a rate above this one nothing is learnt, and the gradient dies."""
 

@@ -10,8 +10,21 @@ from hypothesis import strategies as st
 
 from autoguard.decide.policy import Policy
 from autoguard.thresholds import SLOTS
-from benchmarks.streams import HEALTHY, Simulation, slow_failure
-from tests.decide.runs import NAN, Flat, actions, collapse, damage, during, first, scaled, simulate
+from benchmarks.streams import HEALTHY, Simulation, Stream, slow_failure
+from tests.decide.runs import (
+    NAN,
+    Doubling,
+    Flat,
+    actions,
+    collapse,
+    damage,
+    during,
+    first,
+    hurt_above,
+    scaled,
+    simulate,
+    two_losses,
+)
 
 both_ways = pytest.mark.parametrize("can_compare", [True, False])
 
@@ -30,6 +43,42 @@ def test_a_slow_failure_goes_back_to_its_onset(stretch, can_compare):
     run = Simulation(slow_failure(stretch), can_compare).run()
     assert first(run, "lower_lr").step == first(run, "rollback").step
     assert run.weights.damage < 0.15
+
+
+@both_ways
+def test_a_climbing_rate_is_warned_of_and_cut_before_it_has_done_much_harm(can_compare):
+    run = simulate(hurt_above(0.02), stream=Doubling, can_compare=can_compare)
+    assert 200 < first(run, "warn").step < 290
+    assert run.weights.damage == 0 and run.lost_share < 0.2
+    assert 2.5e-3 < run.policy.rate < 0.02
+
+
+def test_a_rate_that_climbs_and_does_no_harm_is_only_warned_of():
+    class SecondWarmUp(Doubling):
+        def rate(self, step):
+            return super().rate(min(step, 330))
+
+    run = simulate(stream=SecondWarmUp)
+    assert "warn" in actions(run) and (run.rate_share, run.lost_share) == (1, 0)
+
+
+def test_where_the_losses_say_nothing_a_runaway_rate_is_still_cut():
+    run = simulate(two_losses, stream=Doubling)
+    assert run.policy.run.adversarial
+    assert all(each.ceiling.rate < 0.02 for each in run.policy.run.optimizers)
+
+
+def test_a_deep_cut_reaches_every_optimizer_whose_updates_are_too_large():
+    class Mistyped(Stream):
+        def rate(self, step):
+            return 50.0
+
+    def blow_up(run, seen):
+        run.weights.damage += 1e4 * (run.step > 7 and run.policy.rate > 1)
+
+    run = simulate(two_losses, blow_up, stream=Mistyped, steps=20)
+    assert actions(run).count("lower_lr") == 1
+    assert all(each.ceiling.rate < 1 for each in run.policy.run.optimizers)
 
 
 def test_a_rollback_that_cannot_reach_the_onset_says_so():

@@ -29,9 +29,38 @@ def test_the_risk_rises_with_the_rate_while_the_loss_is_still_level():
     now = feed(400, rate=lambda step: 3e-2 * 2 ** max((step - 300) / 50, 0)).assessment
     assert now.risk > 0.5 and not now.is_high
     assert {name for name, term in risk.terms(now.signals).items() if term > 1} == {
+        "rate_climb",
+        "untried_rate",
         "stall",
         "rising_updates",
     }
+
+
+def test_a_rate_that_has_been_met_before_is_no_risk():
+    def triangles(step):
+        return 0.1 * (1 - 0.9 * abs(step / 100 % 2 - 1))
+
+    first_climb, second_climb = (feed(steps, rate=triangles).assessment for steps in (90, 290))
+    assert second_climb.risk < 0.05 < first_climb.risk
+
+
+def test_a_norm_that_leaps_when_layers_are_unfrozen_is_no_risk():
+    predictor = feed(300)
+    for step in range(100):
+        predictor.screen(Observation(step, 1.1, 10.0, regrouped=not step))
+        predictor.accept(1.1, 10.0, 1e-2)
+    assert predictor.assessment.risk < 0.05
+
+
+def test_updates_with_no_momentum_count_for_less():
+    def size(has_momentum):
+        predictor = feed(1)
+        for step in range(8):
+            predictor.screen(Observation(step, 1, 1, has_momentum=has_momentum, update_size=0.3))
+            predictor.accept(1, 1, 1e-2)
+        return predictor.assessment.update_size
+
+    assert (size(True), size(False)) == pytest.approx((0.3, 0.1), rel=0.02)
 
 
 def test_a_norm_may_rise_while_the_loss_falls_but_not_after():
