@@ -57,9 +57,8 @@ def _start_was_violent(predictor: Predictor) -> bool:
     thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
     dead = now.recent.mobility < t.DEAD * predictor.first_mobility
     dead &= now.recent.norm < predictor.first_norm
-    if not now.is_falling and (
-        now.recent.growth > t.WEIGHT_LEAP or (dead and (adaptive or swollen))
-    ):
+    one_is_enough = now.recent.growth > t.WEIGHT_LEAP or (dead and adaptive)
+    if not now.is_falling and (one_is_enough or (swollen and dead)):
         return True
     return swollen and adaptive and (dead or (thrown and now.age <= 2 * t.WINDOW))
 

@@ -69,9 +69,14 @@ class Ceiling:
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             self.groups.append(Group(cap=self.cap))
         del self.groups[len(scheduled) :]
+        is_free = True
         for group, rate in zip(self.groups, scheduled, strict=True):
             group.scheduled, group.peak = rate, rate if by_hand else max(group.peak, rate)
-        self.refresh()
+            is_free = is_free and group.cap is None and rate >= 0
+        if is_free:  # as at nearly every step of nearly every run
+            self.scales, self.rate = [], now
+        else:
+            self.refresh()
 
     def cut(self, to: float) -> None:
         """Brings the fastest group down to this rate."""

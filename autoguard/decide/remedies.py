@@ -303,9 +303,8 @@ class Remedies:
         assert trial is not None
         run.trial = run.history.stash = None
         unsettled = trial.is_rematch or not trial.rival.has_learnt
-        run.rematch = unsettled and trial.lead > (
-            t.REMATCH_WIN if trial.is_rematch else t.CLEAR_WIN
-        )
+        clear = trial.lead > (t.REMATCH_WIN if trial.is_rematch else t.CLEAR_WIN)
+        run.rematch = unsettled and clear
 
     def take_back(self) -> Finding | None:
         """The better weights stay, and the cut goes."""

@@ -128,7 +128,7 @@ class Predictor:
         self.assessment = now._replace(best=level, top_rate=max(now.top_rate, worked))
 
     def forget_rates(self) -> None:
-        """The guard itself has moved the rate, or the weights, which is no sign of a runaway schedule."""
+        """The guard itself has changed the rate or gone back, which is no sign of a climb."""
         self.rates = []
 
     def forget_losses(self) -> None:

@@ -67,9 +67,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _launch(body, size, arguments):
+def preloaded_context():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
+    return context
+
+
+def _launch(body, size, arguments):
+    context = preloaded_context()
     with tempfile.TemporaryDirectory() as name:
         folder, target = Path(name), (body.__module__, body.__name__)
         ranks = [

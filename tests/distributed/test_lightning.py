@@ -14,7 +14,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from autoguard import AutoGuard, GuardConfig, TrainingDiverged, read_log, read_metrics
 from tests.distributed import jobs
 from tests.distributed.jobs import agreed, assert_same, fully_shard, local, ranks_for
-from tests.distributed.launch import COLLECTIVE_TIMEOUT, LOOPBACK, free_port, on_ranks
+from tests.distributed.launch import (
+    COLLECTIVE_TIMEOUT,
+    LOOPBACK,
+    free_port,
+    on_ranks,
+    preloaded_context,
+)
 
 LAYOUTS = ["ddp", "zero", "fsdp2", "tp", "fsdp1", "hsdp"]
 
@@ -147,10 +153,11 @@ def test_a_stop_raises_on_every_rank_and_can_be_resumed(layout, step, tmp_path):
 
 
 def test_ranks_that_lightning_starts_itself(tmp_path, monkeypatch):
-    """`ddp_spawn`, where the callback is pickled, and only the log comes back."""
+    """As under `ddp_spawn`, the callback is pickled, and only the log comes back."""
+    preloaded_context()
     monkeypatch.setenv("MASTER_PORT", str(free_port()))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-    strategy = DDPStrategy(start_method="spawn", timeout=COLLECTIVE_TIMEOUT)
+    strategy = DDPStrategy(start_method="forkserver", timeout=COLLECTIVE_TIMEOUT)
     module = fit(Module("ddp", nan_batches=[4]), tmp_path, AutoGuard(), strategy=strategy)
     decisions = read_log(tmp_path / "decisions.jsonl")
     assert [(d.step, d.action, d.rank) for d in decisions] == [(4, "skip", 1)]
