@@ -14,10 +14,10 @@ demo: .venv/.demo
 	$(BIN)/python examples/lightning_demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-oldest test-newest: test-%: $(ENVS)/%/.ready
-	$(ENVS)/$*/bin/python -m pytest -n 2 --dist loadfile
+	$(ENVS)/$*/bin/python -m pytest -n 2 --dist worksteal
 
 # It runs in $(PYTHON) as it is, and installs nothing.
 test-cuda:

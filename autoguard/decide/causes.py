@@ -33,7 +33,8 @@ def is_too_fast(own: OptimizerState) -> bool:
     if now.is_poor and (now.update_size if now.has_learnt else size) > fast:
         return True
     if not now.has_learnt:
-        return now.is_untrained and now.recent.norm < t.DEAD * own.predictor.first_norm
+        faded = now.is_untrained and now.recent.norm < t.DEAD * own.predictor.first_norm
+        return faded or _has_collapsed(own.predictor, t.DEAD**2)
     return now.age >= 2 * t.WINDOW and _climbs_in_vain(now, rate)
 
 
@@ -55,12 +56,18 @@ def _start_was_violent(predictor: Predictor) -> bool:
     now, adaptive = predictor.assessment, not predictor.proportional
     swollen = now.recent.growth > t.SWOLLEN
     thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
-    dead = now.recent.mobility < t.DEAD * predictor.first_mobility
-    dead &= now.recent.norm < predictor.first_norm
+    dead = _has_collapsed(predictor, t.DEAD)
     one_is_enough = now.recent.growth > t.WEIGHT_LEAP or (dead and adaptive)
     if not now.is_falling and (one_is_enough or (swollen and dead)):
         return True
     return swollen and adaptive and (dead or (thrown and now.age <= 2 * t.WINDOW))
+
+
+def _has_collapsed(predictor: Predictor, share: float) -> bool:
+    """The updates have died away, and the model is left guessing, as an untrained one does."""
+    now = predictor.assessment
+    guessing = now.recent.loss < t.GUESSING * now.untrained
+    return guessing and now.recent.mobility < share * predictor.first_mobility
 
 
 def is_bug(kind: Step, seen: Observation, own: OptimizerState) -> bool:
@@ -92,14 +99,16 @@ def has_second_sign(run: RunState, own: OptimizerState) -> bool:
     return forewarned or rate_is_suspect(own)
 
 
-def risk_is_backed(run: RunState, own: OptimizerState) -> bool:
+def loss_says_nothing(run: RunState, now: Assessment) -> bool:
+    """It is a GAN's, or a surrogate, or it has never fallen."""
+    return bool(run.adversarial) or now.signed or not now.has_learnt
+
+
+def risk_is_backed(run: RunState, now: Assessment) -> bool:
     """A cut takes more than a risk, since a healthy rate may climb on purpose."""
-    now = own.predictor.assessment
-    leaves_steady = bool(now.steady_rate and now.climb)
-    if run.adversarial or now.signed or (now.update_size and not now.has_learnt):
-        # The loss says nothing, so only the rate can.
-        return leaves_steady and now.recent.rate > t.RATE_JUMP * now.steady_rate
-    if now.is_falling or (leaves_steady and now.recent.rate <= 2 * now.steady_rate):
+    if now.update_size and loss_says_nothing(run, now):
+        return now.past_steady > t.RATE_JUMP and now.update_size > t.SOUND_UPDATE
+    if now.is_falling or 0 < now.past_steady <= 2:
         return False
     large = now.update_size > t.LARGE_UPDATE and now.risk >= t.CUT_RISK
     return large or now.is_high or not now.climb
@@ -147,9 +156,11 @@ def repeats(run: RunState, step: int) -> int:
 
 
 def cut_was_futile(run: RunState, own: OptimizerState, step: int) -> bool:
-    """The trouble came back as fast under small updates, so the rate was not its cause."""
+    """The trouble came back as fast under a deep cut and small updates, so it has another cause."""
     last = recent_rollback(run, step)
     if last is None or last.uncut is None:
+        return False
+    if own.ceiling.rate > t.RATE_RISE * t.CONTEST_CUT * own.ceiling.scheduled:
         return False
     small = own.ceiling.rate < own.predictor.rate_for(t.CUT * t.SOUND_UPDATE) < float("inf")
     return small and step - last.step <= t.RATE_RISE * last.took and bool(last.took)
@@ -161,7 +172,7 @@ def rate_to_cut_to(own: OptimizerState) -> float:
     if rate_jumped(own) and now.age >= t.WINDOW:
         return min(now.top_rate or rate, t.CUT * rate)
     if 0 < 2 * now.steady_rate < rate:
-        return max(t.BELOW_STEADY * now.steady_rate, t.CUT * now.top_rate)
+        return min(max(t.BELOW_STEADY * now.steady_rate, t.CUT * now.top_rate), rate / 2)
     if not now.has_learnt or (now.age <= t.START and not now.climb):  # no rate has worked
         return min(by_updates, (t.CUT if own.ceiling.scales else t.CONTEST_CUT) * rate)
     # Where the rate has climbed, the loss was last at its best under one that was already high.
@@ -203,4 +214,5 @@ def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) ->
 def _is_sick(then: Predictor, new_rate: float) -> bool:
     climbing = bool(then.rates) and then.rate > then.rates[0]
     unproven = climbing or then.age <= t.YOUNG or then.assessment.update_size > t.FAST_UPDATE / 2
-    return unproven and then.rate > 2 * max(new_rate, then.assessment.steady_rate * climbing)
+    safe = max(new_rate, then.assessment.steady_rate) if climbing else new_rate
+    return unproven and then.rate > 2 * safe

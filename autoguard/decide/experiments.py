@@ -194,7 +194,8 @@ class Trial:
 
     def _lead_needed(self, now: Assessment, scheduled: float) -> float:
         """Where the rival's rate is in doubt as well, a draw goes to the lower one."""
-        if scheduled > t.RATE_RISE * max(ceiling.scheduled for ceiling in self.ceilings) > 0:
+        climbed = scheduled > t.RATE_RISE * max(ceiling.scheduled for ceiling in self.ceilings) > 0
+        if climbed and (self.rival.is_high or self.rival.update_size > t.LARGE_UPDATE):
             return -t.DAMAGE  # it would come back to a higher rate than it has met
         if self.is_rematch:
             return 0.0

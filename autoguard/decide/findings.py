@@ -133,35 +133,41 @@ def _in_statistics(step: Remedies) -> Iterator[Finding]:
 
 
 def _in_risk(step: Remedies) -> Finding | None:
-    own, now = step.own, step.now
+    run, own, now = step.run, step.own, step.now
     waited = step.seen.step - own.alert_since
+    # A GAN's norms drift as its players gain on each other, so only its rate is judged.
+    risk = 0.0 if run.adversarial and not now.climb else now.risk
     if own.alert is Alert.CALM:
         # In the first steps of a warm-up, a few batches can make any loss seem to stall.
         needed = t.CUT_RISK if now.age < t.WINDOW and now.climb else t.WARN_RISK
-        return Finding.RISK_RISING if now.risk >= needed else None
-    if now.risk < t.WARN_RISK / 2:
+        return Finding.RISK_RISING if risk >= needed else None
+    if risk < t.WARN_RISK / 2:
         return Finding.RISK_PASSED if waited >= t.WINDOW else None
     # The first steps of any run are rough, and new data raises the risk too.
     can_test = step.config.mode == "protect"
-    if now.age < 2 * t.WINDOW or causes.data_may_explain(step.run, own, can_test):
+    if now.age < 2 * t.WINDOW or causes.data_may_explain(run, own, can_test):
         return None
     if can_test and tolerance(now) == t.DAMAGE_AT_RESTART:
         return None  # so does a warm restart, and this rate has worked before
     if own.alert is Alert.WARNED:
-        return Finding.RISK_HIGH if waited >= t.PROBATION and now.risk >= t.TIGHTEN_RISK else None
+        return Finding.RISK_HIGH if waited >= t.PROBATION and risk >= t.TIGHTEN_RISK else None
+    return _under_tight_clip(step, waited)
+
+
+def _under_tight_clip(step: Remedies, waited: int) -> Finding | None:
+    run, now = step.run, step.now
     # One step up from a steady rate, as in a warm-up by epochs, counts as a climb for a window.
-    wait = t.WINDOW if now.climb and now.steady_rate else t.STRIDE
-    due = waited >= wait and step.run.may_contest(step.seen.step)
-    persists = waited >= t.WINDOW and now.has_learnt and not now.signed
-    if not due or now.risk < (t.WARN_RISK if persists else t.CUT_RISK):
+    if waited < (t.WINDOW if now.past_steady else t.STRIDE) or not run.may_contest(step.seen.step):
         return None
-    if not causes.risk_is_backed(step.run, own):
+    persists = waited >= t.WINDOW and not causes.loss_says_nothing(run, now)
+    if now.risk < (t.WARN_RISK if persists else t.CUT_RISK) or not causes.risk_is_backed(run, now):
         return None
+    if run.adversarial or now.signed or not now.update_size:
+        return Finding.RISK_LASTING  # nothing could judge a contest, or show the need for one
     # A lower rate alone will do while the weights are still sound.
-    overshot = now.climb and t.CUT * now.recent.rate > now.steady_rate
-    sound = (now.has_healed and not overshot) or step.run.adversarial
-    sound = sound and now.update_size < t.FAST_UPDATE / 2
-    return Finding.RISK_LASTING if sound or not now.update_size else Finding.TOO_FAST
+    overshot = now.climb and not 0 < t.CUT * now.past_steady <= 1
+    sound = now.has_healed and not overshot and now.update_size < t.FAST_UPDATE / 2
+    return Finding.RISK_LASTING if sound else Finding.TOO_FAST
 
 
 def _is_cut_old(step: Remedies, own: OptimizerState) -> bool:

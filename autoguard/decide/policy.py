@@ -155,6 +155,7 @@ class Policy:
         if any(each.ceiling.cap is not None for each in self.run.optimizers):
             for each in self.run.optimizers:
                 each.ceiling.lift()
+                each.predictor.forget_rates()
             remedies.note("relax", "lifted the cut of the learning rate, as was asked")
         return remedies.plan
 

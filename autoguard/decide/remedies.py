@@ -207,7 +207,9 @@ class Remedies:
     def lower_rate(self) -> None:
         if self._can_cut:
             self._open_trial(None, is_contest=False)
-            self._cut(causes.rate_to_cut_to(self.own))
+            # With no trial to take it back, a cut stays mild.
+            least = 0.0 if self.run.trial else t.DEEPEST_UNTRIED_CUT * self.own.ceiling.rate
+            self._cut(max(causes.rate_to_cut_to(self.own), least))
 
     def raise_rate(self) -> None:
         calm, self.run.calm_since = self.seen.step - self.run.calm_since, self.seen.step
@@ -256,7 +258,7 @@ class Remedies:
         if rate is not None and not self._can_cut:
             return self._exhausted("cut_budget", f"{self.why}, and the rate cuts are spent")
         took = max(run.budgets.updates - target.updates, step - last.step if last else 0)
-        uncut = self._ceilings() if cut else None
+        uncut = ((last and last.uncut) or self._ceilings()) if cut else None
         run.end_experiments()
         if not plain and self.seen.can_compare:  # a hold has already been its test
             self._open_trial(target, is_contest=False)

@@ -281,8 +281,11 @@ class Monitor:
 
 
 def _has_momentum(group: dict[str, Any]) -> bool:
-    first_beta, *_ = group.get("betas") or [None]
-    return bool(first_beta or group.get("beta1") or group.get("momentum"))
+    """Only a plain zero rules it out: a tensor's value would take a read from the device."""
+    betas = group.get("betas")
+    first = betas[0] if isinstance(betas, tuple | list) and betas else betas
+    settings = first, group.get("beta1"), group.get("momentum")
+    return any(x != 0 if isinstance(x, int | float) else x is not None for x in settings)
 
 
 def _outlying_rank(own: Sequence[tuple[float | None, float | None]]) -> int | None:

@@ -66,7 +66,7 @@ class Assessment(NamedTuple):
         gain: How far the loss has fallen from it.
         signed: The loss was negative from the start, as a policy gradient's surrogate is.
         top_rate: The highest rate at which the loss has been at its best.
-        steady_rate: The same, while the rate was not rising; or else the first that was held.
+        steady_rate: The highest that has been held, or lowered, for a window.
         tried_rate: The highest rate until a window ago.
         risk: The chance that the run, left alone, visibly fails within the risk's horizon.
         signals: What that is estimated from.
@@ -110,6 +110,11 @@ class Assessment(NamedTuple):
     def climb(self) -> float:
         """The decades by which the rate has passed all earlier ones, in the last window."""
         return decades(self.recent.rate, self.tried_rate)
+
+    @property
+    def past_steady(self) -> float:
+        """A climbing rate over the steady one that it has left. Zero for any other rate."""
+        return self.recent.rate / self.steady_rate if self.climb and self.steady_rate else 0.0
 
     @property
     def is_high(self) -> bool:

@@ -59,7 +59,7 @@ class Predictor:
         if seen.regrouped:
             self.norms, self.peak_norm, self.first_size = [], 0.0, 0.0
             self.weight_norm, now = (0.0, 0), self.assessment
-            self.assessment = now._replace(best=now.best._replace(norm=0.0, high_norm=0.0))
+            self.assessment = now._replace(best=now.best._replace(norm=0.0))
         if seen.update_size is not None and self.rate > 0:
             size = seen.update_size * (1.0 if seen.has_momentum else t.WITHOUT_MOMENTUM)
             self._note_update(size, seen.weight_size)
@@ -226,7 +226,7 @@ class Predictor:
             gain=max(old.gain, untrained - best.loss) if settled else old.gain,
             signed=old.signed or (self.age <= t.WINDOW and min(losses, default=0.0) < 0),
             top_rate=max(old.top_rate, proven),
-            steady_rate=max(old.steady_rate or self.rate, proven) if steady else old.steady_rate,
+            steady_rate=max(old.steady_rate, self.rate) if steady else old.steady_rate,
             tried_rate=max(old.tried_rate, self.rates[0]),
         )
         size = now.update_size * (self.growth if self.proportional else 1.0)
@@ -252,4 +252,6 @@ class Predictor:
             loss = min(recent.loss, self.losses[0] + min(luck, recent.noise))
             first = recent if len(self.losses) <= t.STREAK else best
             return first._replace(loss=loss, noise=min(recent.noise, 2 * luck), rate=best.rate)
-        return best if best.norm else best._replace(norm=recent.norm)
+        if len(self.norms) <= t.WINDOW // 2 or not best.norm:  # they have begun anew
+            return best._replace(norm=recent.norm, high_norm=recent.high_norm)
+        return best

@@ -31,7 +31,7 @@ def measure(
 def _of_the_rate(now: Assessment, update_size: float, stall: float) -> dict[str, float]:
     """These count only while the rate climbs past all that the run has met."""
     rising, steep = (min(now.climb / rise, 1.0) for rise in (SLIGHT_RISE, STEEP_RISE))
-    past_steady = decades(now.recent.rate, now.steady_rate) / math.log10(t.RATE_RISE)
+    past_steady = decades(now.past_steady, 1.0) / math.log10(t.RATE_RISE)
     signals = {
         "rate_climb": steep,
         "untried_rate": steep * min(past_steady, 1.0),

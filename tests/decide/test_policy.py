@@ -68,6 +68,31 @@ def test_where_the_losses_say_nothing_a_runaway_rate_is_still_cut():
     assert all(each.ceiling.rate < 0.02 for each in run.policy.run.optimizers)
 
 
+def test_a_gans_warm_up_by_epochs_is_left_alone():
+    class ByEpochs(Stream):
+        def rate(self, step):
+            return 1e-6 + 4e-3 * min(step // 120, 5)
+
+    assert "lower_lr" not in actions(simulate(two_losses, stream=ByEpochs, steps=1000))
+
+
+def test_a_gans_growing_norm_is_left_alone():
+    def growing(run, seen):
+        return replace(seen, loss=1.0 + run.step % 2, grad_norm=1 + run.step / 50)
+
+    assert actions(simulate(two_losses, growing, steps=2000)) == []
+
+
+@pytest.mark.parametrize("norm", [0.3, 8.0])
+def test_a_fine_tune_whose_updates_die_at_chance_gets_a_contest(norm):
+    def at_chance(run, seen):
+        size = seen.update_size and 0.02 * 0.9**run.step
+        loss, grad_norm = 1.39 + run.random.gauss(0, 0.1), norm if run.step > 5 else 1.0
+        return replace(seen, loss=loss, grad_norm=grad_norm, update_size=size)
+
+    assert first(simulate(at_chance, steps=90), "rollback").reason == "contest"
+
+
 def test_a_deep_cut_reaches_every_optimizer_whose_updates_are_too_large():
     class Mistyped(Stream):
         def rate(self, step):

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -264,3 +265,12 @@ def test_a_clamp_at_every_step_does_not_keep_the_best_weights_from_the_end_of_a_
             model[3].weight.clamp_(-1e3, 1e3)
     optimizer.close()
     assert model[3].weight.abs().max() < 2
+
+
+@pytest.mark.parametrize("betas", [np.array([0.9, 0.99]), torch.tensor([0.9, 0.99]), [0.0, 0.99]])
+def test_betas_of_any_type_are_left_alone(betas):
+    model = make_model()
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "betas": betas}], 0.01)
+    optimizer = GuardedOptimizer(optimizer, model)
+    train(model, optimizer, range(4))
+    assert optimizer.decisions == []
