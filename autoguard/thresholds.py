@@ -47,6 +47,7 @@ RUINOUS_UPDATE = 1.2  # each step replaces the weights
 SWOLLEN = 2.5  # times the first weights; at a sound rate only tiny ones grow so before they learn
 DEAD = 0.15  # of the first updates or gradients; healthy runs keep more until they have learnt
 LEARNT = 0.1  # of the untrained loss; a gain that mere calibration of the outputs does not give
+FADED = 0.3  # of the first gradients; where tiny weights grow healthily, they keep twice that
 GUESSING = 1.5  # times the untrained loss, at most; one against a moving target goes higher
 POOR = 0.6  # of the untrained loss; a language model that knows only frequencies keeps 0.7
 RATE_RISE = 1.25  # a factor; a smaller rise of the rate explains nothing

@@ -49,18 +49,16 @@ def _climbs_in_vain(now: Assessment, rate: float) -> bool:
 
 
 def _start_was_violent(predictor: Predictor) -> bool:
-    """The weights swelled, the loss was thrown up, or the updates died away.
-
-    It takes two of these while the loss falls, and under SGD, whose updates follow the gradient.
-    """
+    """The weights swelled, and with them the loss was thrown up, or the layers fell silent."""
     now, adaptive = predictor.assessment, not predictor.proportional
-    swollen = now.recent.growth > t.SWOLLEN
+    swollen, dead = now.recent.growth > t.SWOLLEN, _has_collapsed(predictor, t.DEAD)
     thrown = now.recent.loss - now.untrained > max(now.recent.noise / 2, now.unit / 4)
-    dead = _has_collapsed(predictor, t.DEAD)
-    one_is_enough = now.recent.growth > t.WEIGHT_LEAP or (dead and adaptive)
-    if not now.is_falling and (one_is_enough or (swollen and dead)):
+    if swollen and adaptive and (dead or (thrown and now.age <= 2 * t.WINDOW)):
         return True
-    return swollen and adaptive and (dead or (thrown and now.age <= 2 * t.WINDOW))
+    # The rest is no proof while the loss falls. SGD's updates shrink whenever its gradient does.
+    faded = dead or now.recent.norm < t.FADED * predictor.first_norm
+    suspect = (swollen and faded) or (dead and adaptive) or now.recent.growth > t.WEIGHT_LEAP
+    return suspect and not now.is_falling
 
 
 def _has_collapsed(predictor: Predictor, share: float) -> bool:
