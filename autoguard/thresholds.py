@@ -31,6 +31,7 @@ HOLD_STEPS = 6  # fresh batches on old weights: their median is good to half the
 # The risk, as a chance of visible failure.
 WARN_RISK, TIGHTEN_RISK, CUT_RISK = 0.5, 0.7, 0.9
 HORIZON = 200  # steps within which that failure comes
+CLIMB = 56  # steps over which a rise of the rate is measured, so that a staircase counts as one
 NORM_WANDER = 1.5  # a factor by which the median norm moves for no reason
 NORM_RISE = 2.7  # a factor that earns a warning, if the loss has not fallen meanwhile
 NORM_RUNAWAY = 4.0  # a factor that only a higher loss explains in a healthy run

@@ -35,15 +35,12 @@ def is_too_fast(own: OptimizerState) -> bool:
     if not now.has_learnt:
         faded = now.is_untrained and now.recent.norm < t.DEAD * own.predictor.first_norm
         return faded or _has_collapsed(own.predictor, t.DEAD**2)
-    return now.age >= 2 * t.WINDOW and _climbs_in_vain(now, rate)
+    return now.is_poor and now.age >= 2 * t.WINDOW and _climbs_in_vain(now, rate)
 
 
 def _climbs_in_vain(now: Assessment, rate: float) -> bool:
-    """The rate has climbed far past the last one that brought progress.
-
-    Under a poor loss, weights that have swollen since then count towards that.
-    """
-    swelled = now.recent.growth / now.best.growth if now.is_poor else 1.0
+    """The rate, and the weights with it, have grown far since the loss last improved."""
+    swelled = now.recent.growth / now.best.growth
     slight = now.best.noise / 2 < now.rise < t.DAMAGE_AT_NEW_RATE * now.unit  # more is compared
     return slight and t.CUT * rate * swelled > now.top_rate
 

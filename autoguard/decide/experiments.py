@@ -66,6 +66,7 @@ class Incident:
         needed = t.STREAK if tolerance(now) == t.DAMAGE_AT_NEW_RATE else 2
         if (
             len(last) >= needed
+            and (self.sudden or not now.climb or now.risk < t.WARN_RISK)
             and self.blames_data(max(last[-needed:]), now)
             and not self.may_be_junk(step, now)
         ):

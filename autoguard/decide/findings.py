@@ -111,6 +111,8 @@ def _in_statistics(step: Remedies) -> Iterator[Finding]:
     if _is_cut_old(step, own):
         yield Finding.CALM
     if run.adversarial:
+        if now.steady_rate and not now.climb:
+            own.predictor.vouch_for_rate()
         if (risk := _in_risk(step)) is not None:
             yield risk
         return
@@ -156,11 +158,12 @@ def _in_risk(step: Remedies) -> Finding | None:
 
 def _under_tight_clip(step: Remedies, waited: int) -> Finding | None:
     run, now = step.run, step.now
-    # One step up from a steady rate, as in a warm-up by epochs, counts as a climb for a window.
-    if waited < (t.WINDOW if now.past_steady else t.STRIDE) or not run.may_contest(step.seen.step):
+    # A climb must outlast one step up from a steady rate, as in a warm-up by epochs.
+    if waited < (t.CLIMB if now.past_steady else t.STRIDE) or not run.may_contest(step.seen.step):
         return None
     persists = waited >= t.WINDOW and not causes.loss_says_nothing(run, now)
-    if now.risk < (t.WARN_RISK if persists else t.CUT_RISK) or not causes.risk_is_backed(run, now):
+    needed = (t.WARN_RISK if now.climb else t.TIGHTEN_RISK) if persists else t.CUT_RISK
+    if now.risk < needed or not causes.risk_is_backed(run, now):
         return None
     if run.adversarial or now.signed or not now.update_size:
         return Finding.RISK_LASTING  # nothing could judge a contest, or show the need for one

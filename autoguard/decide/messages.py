@@ -128,7 +128,7 @@ def _step(kind: Step, seen: Observation, own: OptimizerState) -> str:
 
 def _too_fast(now: Assessment, rematch: bool) -> str:
     if rematch:
-        return "the last cut won clearly, so the rate may still be too high"
+        return "the cut has clearly helped, so the rate may still be too high"
     if now.risk >= WARN_RISK:
         return _risk(now)
     loss = f"the loss stood at {number(now.recent.loss)}, from {number(now.untrained)} at first"

@@ -81,7 +81,9 @@ class Policy:
 
     @property
     def risk(self) -> float:
-        return max([each.predictor.assessment.risk for each in self.run.optimizers])
+        """After a rollback, that of the step which led to it, until the next."""
+        now = [each.predictor.assessment.risk for each in self.run.optimizers]
+        return max(self._step.risk_left_behind, *now)
 
     @property
     def rate(self) -> float:

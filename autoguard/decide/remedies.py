@@ -30,6 +30,7 @@ class Remedies:
         reason: Of the finding that is being answered, for programs.
         why: The same, for people.
         cause: For a stop, the cause as far as floats can tell.
+        risk_left_behind: That of the weights which this step has replaced.
     """
 
     __slots__ = (
@@ -40,6 +41,7 @@ class Remedies:
         "own",
         "plan",
         "reason",
+        "risk_left_behind",
         "run",
         "seen",
         "why",
@@ -52,6 +54,7 @@ class Remedies:
         self.kind = Step.NORMAL
         self.reason = self.why = ""
         self.cause: str | None = None
+        self.risk_left_behind = 0.0
         self._before = own.ceiling.rate, own.clip_norm
 
     @property
@@ -217,8 +220,9 @@ class Remedies:
             each.ceiling.raise_cap(2.0)
             each.predictor.forget_rates()
         ceiling = self.own.ceiling
-        done = "lifted the cut" if ceiling.cap is None else "raised the cap"
-        self.note("relax", f"{calm} calm steps; {done}, so the learning rate is {ceiling.rate:.3g}")
+        done = "lifted the cut" if ceiling.cap is None else "doubled the cap"
+        moved = f"the learning rate goes from {self._before[0]:.3g} to {ceiling.rate:.3g}"
+        self.note("relax", f"{calm} calm steps; {done}, so {moved}")
 
     # For damage.
 
@@ -525,7 +529,7 @@ class Remedies:
     def _load(self, target: Snapshot) -> None:
         run = self.run
         self.plan.restore, self.plan.update, self.plan.clip = target.key, False, None
-        self.plan.snapshot = None
+        self.plan.snapshot, self.risk_left_behind = None, self.now.risk
         run.budgets.updates, run.calm_since = target.updates, self.seen.step
         run.edit_pending = False
         run.next_snapshot = target.updates + min(2 * t.PROBATION, self.config.snapshot_interval)

@@ -111,7 +111,7 @@ def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
             yield (
                 "absurd_lr",
                 f"a learning rate of {rate:g} is far above the usual range for "
-                f"{type(optimizer).__name__}; is a minus sign missing? "
+                f"{type(optimizer).__name__}; is a minus sign missing in its exponent? "
                 f"({section('learning_rate')})",
             )
     if (eps := audit.vanishing_epsilon()) is not None:

@@ -66,8 +66,8 @@ class Assessment(NamedTuple):
         gain: How far the loss has fallen from it.
         signed: The loss was negative from the start, as a policy gradient's surrogate is.
         top_rate: The highest rate at which the loss has been at its best.
-        steady_rate: The highest that has been held, or lowered, for a window.
-        tried_rate: The highest rate until a window ago.
+        steady_rate: The same, among rates that were not rising; or else the first of those.
+        tried_rate: The highest rate until `CLIMB` steps ago.
         risk: The chance that the run, left alone, visibly fails within the risk's horizon.
         signals: What that is estimated from.
     """
@@ -108,7 +108,7 @@ class Assessment(NamedTuple):
 
     @property
     def climb(self) -> float:
-        """The decades by which the rate has passed all earlier ones, in the last window."""
+        """The decades by which the rate has passed all earlier ones, of late."""
         return decades(self.recent.rate, self.tried_rate)
 
     @property

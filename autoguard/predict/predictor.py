@@ -25,7 +25,7 @@ class Predictor:
         spikes: Spikes in a row.
         rate: Of the last update, which is the one that the next sample measures.
         mobility: The last update sizes, on the first weights, for each unit of the rate.
-        rates: At the assessments of the last window.
+        rates: At the last assessments, over which a climb is measured.
         first_mobility: What the first update suggests that it will settle at.
         first_size: The size of the sampled weights at the start.
         growth: Their size now, over that.
@@ -131,6 +131,11 @@ class Predictor:
         """The guard itself has changed the rate or gone back, which is no sign of a climb."""
         self.rates = []
 
+    def vouch_for_rate(self) -> None:
+        """No loss can, so a rate that has stopped climbing is the steady one."""
+        now = self.assessment
+        self.assessment = now._replace(steady_rate=max(now.steady_rate, now.recent.rate))
+
     def forget_losses(self) -> None:
         self.losses = []
 
@@ -209,12 +214,11 @@ class Predictor:
         young = self.age < t.WINDOW
         best = self._follow_best(recent._replace(mobility=0.0) if young else recent)
         self.span = max(self.accepted, abs(untrained), abs(best.loss), t.STREAK * best.noise)
-        self.rates = [*self.rates[-t.WINDOW // t.STRIDE :], self.rate]
+        self.rates = [*self.rates[-t.CLIMB // t.STRIDE :], self.rate]
         settled = len(losses) > t.SHORT_WINDOW
         # A median lags, so it vouches only for the rate in the middle of its window.
-        proven = self.rates[len(self.rates) // 2] if best.loss == recent.loss else 0.0
-        has_window = len(self.rates) > t.WINDOW // t.STRIDE and self.age >= 2 * t.WINDOW
-        steady = has_window and self.rate <= self.rates[0]
+        window = self.rates[-t.WINDOW // t.STRIDE - 1 :]
+        proven = window[len(window) // 2] if best.loss == recent.loss else 0.0
         now = Assessment(
             age=self.age,
             has_loss=bool(losses),
@@ -226,13 +230,22 @@ class Predictor:
             gain=max(old.gain, untrained - best.loss) if settled else old.gain,
             signed=old.signed or (self.age <= t.WINDOW and min(losses, default=0.0) < 0),
             top_rate=max(old.top_rate, proven),
-            steady_rate=max(old.steady_rate, self.rate) if steady else old.steady_rate,
+            steady_rate=max(old.steady_rate, self._steady_rate(proven)),
             tried_rate=max(old.tried_rate, self.rates[0]),
         )
         size = now.update_size * (self.growth if self.proportional else 1.0)
         signals = risk.measure(now, size, self.span, self.losses, self.norms)
         chance = risk.estimate(signals, self.caution) if self.age >= t.WINDOW // 2 else 0.0
         self.assessment = now._replace(risk=chance, signals=signals)
+
+    def _steady_rate(self, proven: float) -> float:
+        """Zero unless the rate has been held. Where the loss can vouch for a new one, it must."""
+        old = self.assessment
+        unasked = not old.steady_rate or old.signed or not old.has_learnt
+        held = (t.WINDOW if unasked else t.CLIMB) // t.STRIDE + 1
+        if self.age < 2 * t.WINDOW or len(self.rates) < held or self.rate > self.rates[-held]:
+            return 0.0
+        return self.rate if unasked else proven
 
     def _follow_best(self, recent: Level) -> Level:
         best = self.assessment.best

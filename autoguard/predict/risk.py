@@ -16,7 +16,7 @@ from autoguard.predict.stats import decades, median, trend
 WEIGHTS: dict[str, dict[str, float]] = json.loads(
     files("autoguard.predict").joinpath("risk_weights.json").read_text()
 )
-STEEP_RISE, SLIGHT_RISE = 0.15, 0.02  # decades a window: a doubling in two windows, and in 15
+STEEP_RISE, SLIGHT_RISE = 0.3, 0.04  # climbs: a doubling, and a tenth more
 SMALL_UPDATE = 0.01  # an update size that says nothing against the rate
 
 

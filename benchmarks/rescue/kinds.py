@@ -180,6 +180,17 @@ FAILING = [
         )
         for family in MAIN
     ),
+    *(
+        Kind(
+            "doubling_in_steps",
+            families,
+            lambda d: e.RateDoublesInSteps(d.randint(100, 220), 50),
+            schedule=FLAT,
+            steps=(650, 750),
+            gradual=True,
+        )
+        for families in (DIGITS, TEXT, (*REGRESSIONS, "vae", "diffusion"))
+    ),
 ]
 
 HEALTHY = [

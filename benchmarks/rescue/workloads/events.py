@@ -95,6 +95,11 @@ class RateDoubles(Event):
         return 2 ** (max(0, step - self.at) / self.length)
 
 
+class RateDoublesInSteps(Event):
+    def rate_factor(self, step: int) -> float:
+        return 2 ** max(0, (step - self.at) // self.length + 1)
+
+
 # Rates that rise on purpose, to the sound one
 
 
