@@ -208,6 +208,6 @@ def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) ->
 
 def _is_sick(then: Predictor, new_rate: float) -> bool:
     climbing = bool(then.rates) and then.rate > then.rates[0]
-    unproven = climbing or then.age <= t.YOUNG or then.assessment.update_size > t.FAST_UPDATE / 2
+    unproven = climbing or then.age <= t.START or then.assessment.update_size > t.FAST_UPDATE / 2
     safe = max(new_rate, then.assessment.steady_rate) if climbing else new_rate
     return unproven and then.rate > 2 * safe

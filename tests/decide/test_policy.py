@@ -53,6 +53,24 @@ def test_a_climbing_rate_is_warned_of_and_cut_before_it_has_done_much_harm(can_c
     assert 2.5e-3 < run.policy.rate < 0.02
 
 
+def test_a_rate_that_doubles_in_steps_is_one_climb():
+    class InSteps(Doubling):
+        def rate(self, step):
+            return super().rate(step // 50 * 50)
+
+    run = simulate(hurt_above(0.02), stream=InSteps)
+    assert actions(run, "clip")[:4] == ["warn", "tighten_clip", "rollback", "lower_lr"]
+    assert run.weights.damage == 0 and run.policy.rate < 0.02
+
+
+def test_the_risk_that_led_to_a_rollback_can_still_be_read():
+    def until(step):
+        return simulate(hurt_above(0.02), stream=Doubling, until=step)
+
+    rollback = first(until(None), "rollback")
+    assert until(rollback.step + 1).policy.risk == rollback.evidence["risk"] > 0.9
+
+
 def test_a_rate_that_climbs_and_does_no_harm_is_only_warned_of():
     class SecondWarmUp(Doubling):
         def rate(self, step):
