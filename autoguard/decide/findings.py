@@ -216,5 +216,6 @@ def _begin_anew(step: Remedies) -> None:
     run.next_contest = max(run.next_contest, step.seen.step + t.WINDOW)
     for predictor in run.predictors:
         predictor.forget_levels()
+        predictor.forget_start()
     if (snapshot := step.take_snapshot()) is not None:
         run.history.trust_alone(snapshot)

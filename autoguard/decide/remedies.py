@@ -176,6 +176,7 @@ class Remedies:
             self.why = "old weights were changed on purpose during their hold, so they stay"
             self.restore_for_good(hold.old)
             self.plan.restore = None
+        self.own.predictor.forget_start()
         # A write that leaves the loss alone may be a swap and its return, and excuses no trouble.
         matters = now.stands_out(loss) or run.state is State.TRAINING
         if now.stands_out(loss):

@@ -57,7 +57,8 @@ class Predictor:
         """Also notes what was measured of the weights, which holds whatever the batch is like."""
         self.proportional = seen.proportional
         if seen.regrouped:
-            self.norms, self.peak_norm, self.first_size = [], 0.0, 0.0
+            self.forget_start()
+            self.norms, self.peak_norm = [], 0.0
             self.weight_norm, now = (0.0, 0), self.assessment
             self.assessment = now._replace(best=now.best._replace(norm=0.0))
         if seen.update_size is not None and self.rate > 0:
@@ -135,6 +136,10 @@ class Predictor:
         """No loss can, so a rate that has stopped climbing is the steady one."""
         now = self.assessment
         self.assessment = now._replace(steady_rate=max(now.steady_rate, now.recent.rate))
+
+    def forget_start(self) -> None:
+        """The weights were changed on purpose, so their first size and updates are no measure."""
+        self.mobility, self.first_mobility, self.first_size, self.growth = [], 0.0, 0.0, 1.0
 
     def forget_losses(self) -> None:
         self.losses = []
