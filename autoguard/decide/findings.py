@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from autoguard import thresholds as t
-from autoguard.decide import causes
+from autoguard.decide import causes, triggers
 from autoguard.decide.experiments import Hold, tolerance
 from autoguard.decide.ladder import Finding
 from autoguard.decide.plan import LIVE
@@ -117,7 +117,7 @@ def _in_statistics(step: Remedies) -> Iterator[Finding]:
             yield risk
         return
     rematch = run.rematch and now.age >= t.WINDOW + t.PROBATION
-    if run.may_contest(at) and (rematch or causes.is_too_fast(own)):
+    if run.may_contest(at) and (rematch or triggers.is_too_fast(own)):
         yield Finding.TOO_FAST
     if (risk := _in_risk(step)) is not None:
         yield risk
@@ -161,9 +161,9 @@ def _under_tight_clip(step: Remedies, waited: int) -> Finding | None:
     # A climb must outlast one step up from a steady rate, as in a warm-up by epochs.
     if waited < (t.CLIMB if now.past_steady else t.STRIDE) or not run.may_contest(step.seen.step):
         return None
-    persists = waited >= t.WINDOW and not causes.loss_says_nothing(run, now)
+    persists = waited >= t.WINDOW and not triggers.loss_says_nothing(run, now)
     needed = (t.WARN_RISK if now.climb else t.TIGHTEN_RISK) if persists else t.CUT_RISK
-    if now.risk < needed or not causes.risk_is_backed(run, now):
+    if now.risk < needed or not triggers.risk_is_backed(run, now):
         return None
     if run.adversarial or now.signed or not now.update_size:
         return Finding.RISK_LASTING  # nothing could judge a contest, or show the need for one

@@ -6,7 +6,7 @@ from typing import Any
 
 from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import causes, findings, messages, stored
+from autoguard.decide import causes, cuts, findings, messages, stored
 from autoguard.decide.ladder import IN_STOP_MODE, REMEDIES, Finding, Remedy
 from autoguard.decide.plan import Plan
 from autoguard.decide.remedies import Remedies
@@ -288,7 +288,7 @@ class Policy:
         if self._config.mode != "protect":
             return None
         if streak.blown_up and streak.steps > 1 and streak.old_weights_pass is not False:
-            return causes.last_sound(run, 0, self._step.seen.step - streak.steps, None)
+            return cuts.last_sound(run, 0, self._step.seen.step - streak.steps, None)
         if run.incident is None or not run.incident.shows_damage(run.lead.predictor.assessment):
             return None
         return run.history.best() if causes.loss_measures_quality(run, run.lead) else None

@@ -4,7 +4,7 @@ from typing import Any
 
 from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import causes, messages
+from autoguard.decide import causes, cuts, messages
 from autoguard.decide.budgets import Budgets
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.experiments import Hold, Incident, Trial
@@ -213,7 +213,7 @@ class Remedies:
             self._open_trial(None, is_contest=False)
             # With no trial to take it back, a cut stays mild.
             least = 0.0 if self.run.trial else t.DEEPEST_UNTRIED_CUT * self.own.ceiling.rate
-            self._cut(max(causes.rate_to_cut_to(self.own), least))
+            self._cut(max(cuts.rate_to_cut_to(self.own), least))
 
     def raise_rate(self) -> None:
         calm, self.run.calm_since = self.seen.step - self.run.calm_since, self.seen.step
@@ -251,8 +251,8 @@ class Remedies:
             or causes.rate_is_suspect(own)
         )
         cut = too_fast and not (bug or cleared) and self.kind is not Step.FIRST_SPIKE
-        rate = causes.rate_to_cut_to(own) if cut else None
-        target = causes.last_sound(run, self.seen.optimizer, self._onset(), rate)
+        rate = cuts.rate_to_cut_to(own) if cut else None
+        target = cuts.last_sound(run, self.seen.optimizer, self._onset(), rate)
         target = self._within_reach(target)
         if bug and repeats >= 2:
             return self.give_up("fault_returns", f"{self.why}, again after {repeats} rollbacks")
@@ -280,13 +280,13 @@ class Remedies:
 
     def contest(self) -> Finding | None:
         """Sets the live state aside, and lets a lower rate compete from an earlier snapshot."""
-        run, rate = self.run, causes.rate_to_cut_to(self.own)
+        run, rate = self.run, cuts.rate_to_cut_to(self.own)
         if run.rematch:
             rate = t.CUT * self.own.ceiling.rate
         elif 2 * run.defended_rate < self.own.ceiling.rate:  # the last challenger was too slow
             rate = max(rate, t.CUT * run.defended_rate)
         sick_above = 0.0 if run.rematch else rate  # a rematch starts where the last one did
-        target = causes.last_sound(run, self.seen.optimizer, self._onset(), sick_above)
+        target = cuts.last_sound(run, self.seen.optimizer, self._onset(), sick_above)
         target = self._within_reach(target)
         rematch, run.rematch, run.next_contest = run.rematch, False, self.seen.step + t.WINDOW // 2
         has_room = run.history.slots > 1  # the rival needs a slot
@@ -425,7 +425,7 @@ class Remedies:
 
     def _reference(self) -> Snapshot | None:
         if self.own.streak.steps:
-            return causes.last_sound(self.run, self.seen.optimizer, self._onset(), None)
+            return cuts.last_sound(self.run, self.seen.optimizer, self._onset(), None)
         return self.run.history.best()
 
     def _onset(self) -> int:
@@ -543,7 +543,7 @@ class Remedies:
 
     def _cut(self, to: float, back_to: Snapshot | None = None, why: str | None = None) -> None:
         run, own = self.run, self.own
-        rates = causes.rates_of_all(run, own, to)  # before a restore forgets their update sizes
+        rates = cuts.rates_of_all(run, own, to)  # before a restore forgets their update sizes
         if back_to is not None:
             self._restore(back_to)
         run.budgets.cuts, run.defended_rate = run.budgets.cuts + 1, 0.0
