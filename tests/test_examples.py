@@ -23,7 +23,10 @@ def test_the_unguarded_run_diverges_and_the_guarded_one_learns(
     losses = dict(re.findall(r"(\w+) validation loss: (\S+)", capsys.readouterr().out))
     assert float(losses["guarded"]) < 2.6
     assert float(losses["unguarded"]) > 3.1
-    assert "rollback" in [decision.action for decision in read_log(next(tmp_path.rglob("*.jsonl")))]
+    decisions = read_log(next(tmp_path.rglob("*.jsonl")))
+    assert "rollback" in [decision.action for decision in decisions]
+    warning = next(decision for decision in decisions if decision.reason == "rising_risk")
+    assert f"grew most in {next(iter(warning.evidence['modules']))} (" in warning.message
     assert (tmp_path / "demo.png").exists() == (script == "lightning_demo.py")
 
 

@@ -29,7 +29,7 @@ STEP_REASONS = {
     Step.FIRST_SPIKE: "first_gradient_spike",
 }
 SIGNALS = {
-    "rising_updates": "the updates are large and the rate is still rising",
+    "rising_updates": "the updates are large and growing",
     "stall": "the loss has stopped falling as the rate rises",
     "untried_rate": "the rate has climbed past the steady one that worked",
     "rate_climb": "the rate is climbing steeply",

@@ -28,12 +28,14 @@ from autoguard.measure.gradients import Growth, parameters_of
 from autoguard.measure.meter import Meter, Reading, UpdateSample
 from autoguard.measure.ranks import Ranks
 from autoguard.predict.observation import Observation
+from autoguard.record.text import number
 from autoguard.record.types import Decision
 
 PROPORTIONAL = (torch.optim.SGD, torch.optim.ASGD, torch.optim.LBFGS)
 KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
 PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
 WITH_MODULES = frozenset({"warn", "tighten_clip", "lower_lr", "rollback", "stop"})
+MODULES_NAMED = 2
 STANDS_OUT = 2.0  # times the median of the other ranks
 
 
@@ -227,7 +229,12 @@ class Monitor:
             found["error"] = type(error).__name__
             tail += f" (the forward pass raised {describe_error(error)})"
         return [
-            replace(d, rank=rank, message=d.message + tail, evidence={**d.evidence, **found})
+            replace(
+                d,
+                rank=rank,
+                message=d.message + _where_it_grew(d, views[0][2]) + tail,
+                evidence={**d.evidence, **found},
+            )
             for d in decisions
         ]
 
@@ -278,6 +285,14 @@ class Monitor:
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
             del batches[0]
+
+
+def _where_it_grew(decision: Decision, modules: dict[str, float] | None) -> str:
+    """A warning may be all that the user reads, so it names the layers itself."""
+    if not modules or (decision.action, decision.reason) != ("warn", "rising_risk"):
+        return ""
+    named = [f"{name} ({number(modules[name])}x)" for name in list(modules)[:MODULES_NAMED]]
+    return f"; the gradient grew most in {' and '.join(named)}"
 
 
 def _has_momentum(group: dict[str, Any]) -> bool:
