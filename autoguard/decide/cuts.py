@@ -55,5 +55,7 @@ def last_sound(run: RunState, optimizer: int, onset: int, rate: float | None) ->
 def _is_sick(then: Predictor, new_rate: float) -> bool:
     climbing = bool(then.rates) and then.rate > then.rates[0]
     unproven = climbing or then.age <= t.START or then.assessment.update_size > t.FAST_UPDATE / 2
-    safe = max(new_rate, then.assessment.steady_rate) if climbing else new_rate
+    # A steady rate vouches for itself only once the trouble has come from leaving it.
+    left_steady = then.assessment.past_steady > 1
+    safe = max(new_rate, then.assessment.steady_rate) if left_steady else new_rate
     return unproven and then.rate > 2 * safe
