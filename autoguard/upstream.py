@@ -1,19 +1,24 @@
 """Every use of another library's private name. `tests/test_upstream.py` watches them."""
 
 import _signal  # type: ignore[import-not-found]
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 foreach_norm: Any = torch._foreach_norm
 # Of `transformers.Trainer`. No public hook comes before a save, and none asks for one.
 SAVE_CHECKPOINT = "_save_checkpoint"
+# Of the same: all that it does between steps.
+BETWEEN_STEPS = "_maybe_log_save_evaluate"
+# The function of distributed checkpointing that steps an optimizer once, to make its state.
+MAKES_STATE = "_init_optim_state"
 # Those of `signal` convert to and from enums, at ten times the cost, and these run at every step.
 signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 # Of a tensor. It grows with each write in place.
@@ -48,9 +53,9 @@ def total_version(tensors: Sequence[Tensor]) -> int:
     return sum(map(version, tensors))
 
 
-def after_state_dict(module: nn.Module, hook: Callable[..., Any]) -> RemovableHandle:
-    """Before torch 2.5 there is no public name for this."""
-    return module._register_state_dict_hook(hook)
+def addresses(tensors: Sequence[Tensor]) -> list[int]:
+    """Of their memory on this rank. A DTensor's public way to that costs ten times as much."""
+    return [getattr(tensor, "_local_tensor", tensor).data_ptr() for tensor in tensors]
 
 
 def keep_from_communicating(ddp: Any) -> None:
@@ -76,6 +81,10 @@ def function_modes() -> list[Any]:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The live table, which follows a buffer that is assigned anew."""
     return module._buffers
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def pre_hooks(module: nn.Module) -> list[Any]:
@@ -113,23 +122,29 @@ def loss_scale(scaler: Any) -> Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
-def gradients_are_scaled(scaler: Any, optimizer: Optimizer) -> bool:
+def gradients_are_scaled(scaler: Any, optimizer_id: int) -> bool:
     if loss_scale(scaler) is None:
         return False
-    state = scaler._per_optimizer_states.get(id(optimizer))
+    state = scaler._per_optimizer_states.get(optimizer_id)
     return state is None or state["stage"].name == "READY"
 
 
-def inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def backward_pass() -> int:
+    """The number of the one that is running; -1 outside."""
+    return torch._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Called inside a backward pass, it runs `callback` at the end, after the earlier ones."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def has_optimizer_in_backward(params: Sequence[Tensor]) -> bool:
     return any(hasattr(param, "_in_backward_optimizers") for param in params)
 
 
-def has_gradient_hooks(params: Sequence[Tensor]) -> bool:
-    return any(param._post_accumulate_grad_hooks for param in params)
+def gradient_hooks(param: Tensor) -> list[Any]:
+    return list((param._post_accumulate_grad_hooks or {}).values())
 
 
 def joins_uneven_inputs(model: nn.Module) -> bool:
@@ -167,3 +182,21 @@ def end_of_training(trainer: Any) -> tuple[Any, str]:
 def look_up_step_again(accelerated: Any) -> None:
     """With a scaler, accelerate's optimizer keeps its own reference to the inner `step`."""
     accelerated.__setstate__({})
+
+
+def report_skip_to_accelerate() -> None:
+    """accelerate takes the scaler's call of `step` to mean that there was no overflow."""
+    for frame in callers():
+        if (module_of(frame), frame.f_code.co_name) == ("accelerate.optimizer", "step"):
+            frame.f_locals["self"]._accelerate_step_called = False
+
+
+def callers() -> Iterator[FrameType]:
+    """Those of the function that asks, from the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (frame := frame.f_back) is not None:
+        yield frame
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -87,6 +87,8 @@ class Simulation:
             self.snapshots[plan.stash] = replace(weights)
         if plan.restore is not None:
             self.weights = weights = replace(self.snapshots[plan.restore])
+        if plan.base is not None:
+            self.snapshots[plan.base] = replace(weights)
         self.update_size = None
         if plan.update:
             weights.updates += 1
@@ -114,6 +116,8 @@ class Simulation:
         seen = Observation(step, loss, norm, [stream.rate(step)], has_scheduler=True)
         seen.update_size, seen.can_compare = self.update_size, self.can_compare
         seen = self.distort(self, seen)
+        if seen.edited:
+            self.policy.note_edit()
         plan = self.policy.decide(seen)
         while plan.compare:
             self.passes += len(plan.compare)
@@ -143,7 +147,7 @@ def slow_failure(stretch: int) -> Stream:
     """From five eighths of the run, each update at the full rate does a little damage."""
 
     def event(run: Simulation) -> None:
-        if run.step > 300 * stretch and not run.policy.scales and run.policy.run.hold is None:
+        if run.step > 300 * stretch and run.policy.cut is None and run.policy.run.hold is None:
             run.weights.damage += 0.016 / stretch
 
     return Stream(480 * stretch, event=event, pace=2.0 * stretch)

@@ -28,6 +28,12 @@ def end_tracing():
             mode.stop()
 
 
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path_factory, monkeypatch):
+    """A stop with no log writes into the working folder."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture
 def forget_accelerators():
     yield

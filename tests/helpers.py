@@ -126,6 +126,18 @@ def spoil(model: nn.Module, value: float = math.nan) -> None:
         list(model.parameters())[-1].view(-1)[0] = value
 
 
+def in_step(optimizer: optim.Optimizer, action: Callable[[], Any]) -> None:
+    """Does it once, inside the next update. That is damage; between steps it would be an edit."""
+
+    def hook(*_: Any) -> None:
+        if pending:
+            with torch.no_grad():
+                pending.pop()()
+
+    pending = [action]
+    optimizer.register_step_post_hook(hook)
+
+
 def actions(guard: Any) -> list[tuple[int, str]]:
     return [(decision.step, decision.action) for decision in guard.decisions]
 
@@ -171,7 +183,7 @@ def comparing(steps: Any) -> Iterator[dict[int, Any]]:
 @contextmanager
 def vouching_for_the_start() -> Iterator[None]:
     """Has the policy hold its first snapshot to be better than the live state."""
-    with mock.patch.object(Policy, "vouched", lambda policy, *_: min(policy.history.keys())):
+    with mock.patch.object(Policy, "vouched", lambda policy: policy.history.snapshots[0]):
         yield
 
 

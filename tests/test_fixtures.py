@@ -13,6 +13,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from autoguard import AutoGuard, GuardedOptimizer
+from autoguard.engine.checkpoint import VERSION
 from tests.helpers import Job, finite, first, make_model, records, train
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -27,7 +28,7 @@ def resume(name):
 
 
 def state_of(entry):
-    assert entry["version"] == 2
+    assert entry["version"] == VERSION
     return json.loads(entry["state"])
 
 

@@ -88,10 +88,28 @@ def test_signal_handlers():
     assert found == (print, print)
 
 
-def test_after_state_dict():
-    module = nn.Identity()
-    upstream.after_state_dict(module, lambda _, saved, prefix, __: saved.update({prefix: 1}))
-    assert nn.Sequential(module).state_dict() == {"0.": 1}
+def test_own_parameters():
+    module = nn.Linear(1, 1)
+    assert upstream.own_parameters(module)["bias"] is module.bias
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs DTensor")
+def test_addresses(one_rank):
+    from torch.distributed.tensor import DTensor, init_device_mesh
+
+    plain = torch.ones(2)
+    spread = DTensor.from_local(plain, init_device_mesh("cpu", (1,)))
+    assert upstream.addresses([plain, spread]) == [plain.data_ptr()] * 2
+
+
+def test_makes_state():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, names = nn.Linear(1, 1), []
+    optimizer = optim.Adam(model.parameters())
+    optimizer.step = lambda **_: names.append(next(upstream.callers()).f_code.co_name)
+    get_optimizer_state_dict(model, optimizer)
+    assert names == [upstream.MAKES_STATE]
 
 
 def test_keep_from_communicating(one_rank):
@@ -145,17 +163,22 @@ def test_the_scalers_scale_and_stage():
     optimizer = optim.SGD([param])
     assert upstream.loss_scale(scaler) is None
     scaler.scale(param).backward()
-    assert upstream.loss_scale(scaler) == 8 and upstream.gradients_are_scaled(scaler, optimizer)
+    assert upstream.loss_scale(scaler) == 8 and upstream.gradients_are_scaled(scaler, id(optimizer))
     scaler.unscale_(optimizer)
-    assert not upstream.gradients_are_scaled(scaler, optimizer)
+    assert not upstream.gradients_are_scaled(scaler, id(optimizer))
 
 
-def test_gradient_hooks_and_inside_backward():
-    param, inside = nn.Parameter(torch.ones(())), [upstream.inside_backward()]
-    assert not upstream.has_gradient_hooks([param])
-    param.register_post_accumulate_grad_hook(lambda _: inside.append(upstream.inside_backward()))
+def test_gradient_hooks_and_the_backward_pass():
+    def hook(_):
+        upstream.after_backward(lambda: heard.append("end"))
+        heard.append(upstream.backward_pass())
+
+    param, heard = nn.Parameter(torch.ones(())), [upstream.backward_pass()]
+    assert not upstream.gradient_hooks(param)
+    param.register_post_accumulate_grad_hook(hook)
     param.square().backward()
-    assert upstream.has_gradient_hooks([param]) and inside == [False, True]
+    assert upstream.gradient_hooks(param) == [hook]
+    assert heard[0] == -1 < heard[1] and heard[2] == "end"
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -218,15 +241,16 @@ def test_logger_step(tmp_path):
 def test_save_checkpoint():
     save = getattr(transformers.Trainer, upstream.SAVE_CHECKPOINT)
     assert list(inspect.signature(save).parameters) == ["self", "model", "trial"]
+    assert callable(getattr(transformers.Trainer, upstream.BETWEEN_STEPS))
 
 
-def test_look_up_step_again(forget_accelerators):
+def test_look_up_step_again_and_report_skip_to_accelerate(forget_accelerators):
     weight, calls = nn.Parameter(torch.ones(1)), []
     inner, scaler = optim.SGD([weight]), torch.amp.GradScaler("cpu")
     Accelerator(cpu=True)
     accelerated = AcceleratedOptimizer(inner, scaler=scaler)
-    inner.step = lambda _: calls.append("new step")
+    inner.step = lambda _: (calls.append("new step"), upstream.report_skip_to_accelerate())
     upstream.look_up_step_again(accelerated)
     scaler.scale(weight.sum()).backward()
     accelerated.step()
-    assert calls == ["new step"]
+    assert calls == ["new step"] and accelerated.step_was_skipped

@@ -1,5 +1,6 @@
 """Evaluates the current batch again, on the live weights or a snapshot's, and leaves no trace."""
 
+import copy
 import inspect
 import math
 import random
@@ -20,9 +21,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from autoguard import upstream
+from autoguard.act import interrupts
 from autoguard.act.state import TrainingState
 from autoguard.measure import shards
 from autoguard.measure.ranks import Ranks
+from autoguard.record.text import describe_error
 
 # Two evaluations on the same weights may differ by this share. Kernels that add in any order stay
 # far below it; a closure that draws a new batch does not.
@@ -64,13 +67,11 @@ class Comparison:
     Attributes:
         running: User code is being run again, and what it tells the guard is to be ignored.
         watchers: The guard's own objects whose hooks would take a comparison for a step.
-        interrupt: A `KeyboardInterrupt` or the like that it raised, for the caller to raise.
     """
 
     def __init__(self, state: TrainingState, ranks: Ranks, warn: Callable[[str], None]) -> None:
         self.running = False
         self.watchers: list[Any] = []
-        self.interrupt: BaseException | None = None
         self._state, self._ranks, self._warn = state, ranks, warn
         self._with_grad: bool | None = None  # whether the step differentiates; None until known
         self._failures = 0
@@ -98,7 +99,7 @@ class Comparison:
             loss = self._first_time(evaluate) if known is None else evaluate(known)
             if loss is None:
                 self._failures += 1
-                if self._problem and self.interrupt is None:
+                if self._problem:
                     self._warn(f"{self._problem}; older weights are tried on fresh batches instead")
                 return None
             found[key] = loss
@@ -164,9 +165,8 @@ class Comparison:
                 return None
             try:
                 self.running = True
-                if self.interrupt is None:
-                    with _without_trace(self._state, batch, self.watchers, lockstep, with_grad):
-                        loss = fmean(_as_float(part.loss()) for part in batch)
+                with _without_trace(self._state, batch, self.watchers, lockstep, with_grad):
+                    loss = fmean(_as_float(part.loss()) for part in batch)
             except counts_as_nan:
                 loss = math.nan
             except _AnotherRankFailed:
@@ -174,16 +174,10 @@ class Comparison:
             except Exception as error:
                 self._problem, self._raised = f"it raised {describe_error(error)}", type(error)
             except BaseException as interrupt:
-                self.interrupt = interrupt
+                interrupts.postpone(interrupt)
             finally:
                 self.running = False
             return lockstep.finish(loss)
-
-
-def describe_error(error: BaseException) -> str:
-    """One line, without the tensor that such messages often go on to print."""
-    words = str(error).strip().partition("\n")[0][:200].rstrip(": ")
-    return f"{type(error).__name__}: {words}" if words else type(error).__name__
 
 
 def copy_containers(batch: Any) -> Any:
@@ -192,7 +186,7 @@ def copy_containers(batch: Any) -> Any:
         return type(batch)(map(copy_containers, batch))
     if type(batch) is dict:
         return {key: copy_containers(value) for key, value in batch.items()}
-    return batch.copy() if isinstance(batch, dict | UserDict) else batch
+    return copy.copy(batch) if isinstance(batch, dict | UserDict) else batch
 
 
 def _as_float(loss: Any) -> float:

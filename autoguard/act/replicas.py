@@ -36,20 +36,20 @@ class Division:
     """Which rank keeps which bytes of a list of tensors. One that has no pieces is kept whole."""
 
     pieces: list[Piece] = field(default_factory=list)
-    strides: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of the divided tensors
+    layouts: dict[int, Tensor] = field(default_factory=dict)  # the divided tensors, with no memory
 
     def share(self, tensors: Sequence[Tensor], rank: int) -> list[Tensor]:
         """Views of what this rank keeps."""
-        whole = [tensor for index, tensor in enumerate(tensors) if index not in self.strides]
+        whole = [tensor for index, tensor in enumerate(tensors) if index not in self.layouts]
         return whole + [_bytes(tensors, p) for p in self.pieces if p.owner in (rank, None)]
 
     @contextmanager
     def gathering(self, tensors: Sequence[Tensor], ranks: Ranks) -> Iterator[list[Tensor]]:
         """Collective. The caller writes this rank's share, and the others' then arrive."""
         laid_out = list(tensors)
-        for index, strides in self.strides.items():
-            if (tensor := tensors[index]).stride() != strides:  # its memory format has changed
-                laid_out[index] = tensor.new_empty_strided(tensor.shape, strides)
+        for index, layout in self.layouts.items():
+            if (tensor := tensors[index]).stride() != layout.stride():  # a new memory format
+                laid_out[index] = torch.empty_like(layout, device=tensor.device)
         yield self.share(laid_out, ranks.rank)
         for piece in self.pieces:
             if piece.owner is not None:
@@ -57,6 +57,27 @@ class Division:
         for tensor, values in zip(tensors, laid_out, strict=True):
             if values is not tensor:
                 tensor.copy_(values)
+
+    def blanks(self, share: Sequence[Tensor], rank: int) -> list[Tensor]:
+        """Whole tensors on the host, for `collect`."""
+        count = len(share) - sum(piece.owner in (rank, None) for piece in self.pieces)
+        whole = iter(share)
+        likes = (self.layouts.get(index) for index in range(count + len(self.layouts)))
+        return [torch.empty_like(next(whole) if t is None else t, device="cpu") for t in likes]
+
+    def collect(self, share: Sequence[Tensor], into: list[Tensor] | None, ranks: Ranks) -> None:
+        """Collective. Fills the `blanks` of whichever rank gives some, one piece at a time."""
+        if into is not None:
+            for target, source in zip(self.share(into, ranks.rank), share, strict=True):
+                target.copy_(source)
+        own = [piece for piece in self.pieces if piece.owner in (ranks.rank, None)]
+        held = dict(zip(own, share[len(share) - len(own) :], strict=True))
+        for piece in self.pieces:
+            if piece.owner is not None:
+                values = held.get(piece, torch.empty(piece.stop - piece.start, dtype=torch.uint8))
+                ranks.broadcast(values := values.to(ranks.device), piece.owner)
+                if into is not None:
+                    _bytes(into, piece).copy_(values)
 
 
 def are_worth_dividing(params: Sequence[Tensor], ranks: Ranks) -> bool:
@@ -79,7 +100,8 @@ def divide(parts: Mapping[str, list[Tensor]], ranks: Ranks) -> dict[str, Divisio
     for name in sorted(layouts):
         if all(other.get(name) == layouts[name] for other in everyone):
             pieces = _compare(parts[name], _cut(candidates[name], ranks.size), room, ranks)
-            divisions[name] = Division(pieces, {i: t.stride() for i, t in candidates[name].items()})
+            likes = {i: torch.empty_like(t, device="meta") for i, t in candidates[name].items()}
+            divisions[name] = Division(pieces, likes)
     return divisions
 
 

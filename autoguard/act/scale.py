@@ -64,6 +64,7 @@ class ScaleKeeper:
     usable: The scale that last worked.
     pushed_down: Faults that no scale can cure have lowered it.
     changes: Those that are not logged yet.
+    wrappers: The id by which the scaler knows a wrapped optimizer, by that of the inner one.
     """
 
     def __init__(self) -> None:
@@ -71,6 +72,7 @@ class ScaleKeeper:
         self.usable: float | None = None
         self.pushed_down = False
         self.changes: list[Rescale] = []
+        self.wrappers: dict[int, int] = {}
         self._overflowed = False
 
     def hand_over(self, optimizer: Optimizer, through_scaler: bool = False) -> Scaling:
@@ -84,7 +86,8 @@ class ScaleKeeper:
 
     def carried_by(self, optimizer: Optimizer) -> Tensor | None:
         """The scale that this optimizer's gradients carry now, between backward and the step."""
-        scaled = upstream.gradients_are_scaled(self.scaler, optimizer)
+        known_as = self.wrappers.get(id(optimizer), id(optimizer))
+        scaled = upstream.gradients_are_scaled(self.scaler, known_as)
         return upstream.loss_scale(self.scaler) if scaled else None
 
     def note_good(self, scale: float | None) -> None:

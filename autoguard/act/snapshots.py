@@ -1,13 +1,14 @@
 """The snapshots' tensors. Which snapshots to keep is the policy's business.
 
 Every copy has landed when its method returns, so nothing that the user's code does next can race
-with it. A copy that is interrupted is made again before the error goes on.
+with it.
 """
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,13 +16,16 @@ from torch import Tensor
 
 from autoguard import upstream
 from autoguard.act import memory, replicas
+from autoguard.act.interrupts import see_through
 from autoguard.act.state import Part, TrainingState
 from autoguard.act.tree import Outline, size_of
 from autoguard.measure.gradients import by_kind, parameters_of
 from autoguard.measure.ranks import Ranks
 from autoguard.measure.shards import is_sharded
+from autoguard.record.text import describe_error
 
-ATTEMPTS = 3  # at one copy: Ctrl-C is often pressed twice
+OVER_BUDGET = "the budget has no room for it"
+INTERRUPTED = "it was interrupted"
 T = TypeVar("T")
 
 
@@ -56,10 +60,10 @@ class Snapshots:
     """Takes and restores snapshots within a budget, and gives way when memory runs out.
 
     Given several `ranks`, they keep one copy of replicated state between them. Then `take`,
-    `reserve`, `restore`, `borrow` and `exchange` are collective. The other methods never are.
+    `reserve`, `restore`, `borrow`, `exchange` and `assemble` are collective. No others are.
 
     Attributes:
-        lost: The keys of the snapshots that this rank could not take.
+        lost: The snapshots that this rank could not take, by key, each with the cause.
     """
 
     def __init__(
@@ -72,7 +76,7 @@ class Snapshots:
     ) -> None:
         self.placement = placement
         self.budget = budget
-        self.lost: set[int] = set()
+        self.lost: dict[int, str] = {}
         device = next((w.device for w in state.weights if w.is_cuda), None)
         self.gpu = None if device is None else memory.Gpu(device)
         self._state = state
@@ -84,6 +88,7 @@ class Snapshots:
         self._held: dict[int, Snapshot] = {}
         self._spare: list[Snapshot] = []
         self._unfinished: int | None = None
+        self._assembled: tuple[int | None, dict[str, Any] | None] = None, None
         self._size = 0  # bytes of one snapshot, as `reserve` found it
         self._process = os.getpid()
 
@@ -97,8 +102,9 @@ class Snapshots:
     def take(self, key: int) -> None:
         """`finish` adds the parts that the user's loop updates after the step."""
         self.finish()
-        self.give_way()
-        self.lost.add(key)
+        with suppress(Exception):  # the other ranks are waiting
+            self.give_way()
+        self.lost[key] = INTERRUPTED
         slot = self._held.pop(key, None) or (self._spare.pop() if self._spare else {})
         parts = self._state.parts
         self._held[key] = {name: copy for name, copy in slot.items() if name in parts}
@@ -109,7 +115,7 @@ class Snapshots:
     def finish(self) -> None:
         """Call it before the state changes again."""
         if self._process != os.getpid():  # a fork does not inherit the snapshots' memory
-            self.lost.update(self._held)
+            self.lost |= dict.fromkeys(self._held, "the process was forked")
             self._held, self._spare, self._process = {}, [], os.getpid()
         if self._unfinished in self._held:
             late = {name: part for name, part in self._state.parts.items() if part.late}
@@ -117,9 +123,53 @@ class Snapshots:
         self._unfinished = None
 
     def backfill(self) -> None:
-        """Adds parts that are new to the state. Nothing has updated them yet."""
+        """Adds parts that are new to the state, with their values from the start where known."""
+        first = self._state.first_values
+
+        def earliest(part: Part) -> Any:
+            tree = part.get()
+            return [first.get(id(t), t) for t in tree] if isinstance(tree, list) else tree
+
         for key, snapshot in list(self._held.items()):
-            self._fill(key, {k: part for k, part in self._state.parts.items() if k not in snapshot})
+            new = {name: part for name, part in self._state.parts.items() if name not in snapshot}
+            self._fill(key, {name: Part(partial(earliest, part)) for name, part in new.items()})
+
+    def adopt(self, key: int, trees: Mapping[str, Any]) -> None:
+        """Makes a snapshot of what `trees` once gave."""
+        self._held[key] = {}
+        self._fill(key, {name: Part(partial(trees.get, name)) for name in trees})
+
+    def trees(self, key: int) -> dict[str, Any] | None:
+        """A copy of the snapshot on the host, by part. None if this rank holds only a share."""
+        if self._assembled[0] == key:
+            return self._assembled[1]
+        if not self.holds(key) or any(copy.division.pieces for copy in self._held[key].values()):
+            return None
+        return {
+            name: copy.outline.filled([tensor.to("cpu", copy=True) for tensor in copy.tensors])
+            for name, copy in self._held[key].items()
+        }
+
+    def assemble(self, key: int | None) -> None:
+        """Lets the first rank give the `trees` of this one snapshot by itself."""
+        if not self._divides or key == self._assembled[0]:
+            return
+        self._assembled, rank = (key, None), self._ranks.rank
+        if key is None:
+            return
+
+        def prepare() -> dict[str, list[Tensor]]:
+            parts = self._whole(key).items()
+            return {} if rank else {name: c.division.blanks(c.tensors, 0) for name, c in parts}
+
+        with suppress(KeyError, MemoryError):
+            whole, snapshot = self._on_all_ranks(prepare), self._held[key]
+            for name in sorted(snapshot):
+                snapshot[name].division.collect(
+                    snapshot[name].tensors, whole.get(name), self._ranks
+                )
+            trees = {name: snapshot[name].outline.filled(whole[name]) for name in whole}
+            self._assembled = key, trees or None
 
     def keep(self, keys: Collection[int]) -> None:
         """The others' memory is kept for reuse."""
@@ -136,7 +186,7 @@ class Snapshots:
         several copies, and pinning stalls a GPU: better at the start.
         """
         self.finish()
-        live = self._views(self._state.parts, self._divides) or {}
+        live, _ = self._views(self._state.parts, self._divides)
         self._size = sum(copy.nbytes for copy in live.values())
         if self._wants_gpu:
             return  # the run's peak is known only when a forward pass has run beside that state
@@ -224,8 +274,9 @@ class Snapshots:
             for key, snapshot in list(self._held.items()):
                 try:
                     snapshot.update(self._save({k: c for k, c in snapshot.items() if c.on_gpu}, {}))
-                except MemoryError:
-                    self._lose(key)
+                except MemoryError as error:
+                    self.lost[key] = str(error)
+                    del self._held[key]
 
     @property
     def _wants_gpu(self) -> bool:
@@ -246,59 +297,57 @@ class Snapshots:
             raise KeyError(f"snapshot {key} was not taken, or is no longer kept")
         return self._held[key]
 
-    def _lose(self, key: int) -> None:
-        self.lost.add(key)
-        self._held.pop(key, None)
-
     def _on_all_ranks(self, job: Callable[[], T]) -> T:
         """Collective. If `job` fails on any rank, all raise."""
         try:
             result = job()
         except Exception as error:
             self._ranks.gather((type(error) is KeyError, repr(error)))
-            raise
+            if isinstance(error, KeyError | MemoryError):
+                raise
+            raise MemoryError(repr(error)) from error  # as the other ranks do
         for rank, failure in enumerate(self._ranks.gather(None)):
             if failure is not None:
                 missing, text = failure
                 raise (KeyError if missing else MemoryError)(f"rank {rank}: {text}")
         return result
 
-    def _views(self, parts: Mapping[str, Part], divide: bool) -> Snapshot | None:
-        """The parts as copies whose tensors are still the live ones. None if that fails."""
-        live: Snapshot | None
-        try:
-            live = {name: Copy(*Outline.of(part.get())) for name, part in parts.items()}
-        except Exception as error:
-            live = None
-            self._warn_once(f"the training state cannot be copied: {error!r}")
+    def _views(self, parts: Mapping[str, Part], divide: bool) -> tuple[Snapshot, str | None]:
+        """The parts as copies whose tensors are still the live ones; or none, and the cause."""
+        live, failure = {}, None
+        for name, part in parts.items():
+            try:
+                live[name] = Copy(*Outline.of(part.get()))
+            except Exception as error:
+                live, failure = {}, f"reading {name} raised {describe_error(error)}"
+                break
         if divide:
-            early = {k: c.tensors for k, c in (live or {}).items() if not parts[k].late}
+            early = {k: c.tensors for k, c in live.items() if not parts[k].late}
             for name, division in replicas.divide(early, self._ranks).items():
-                assert live is not None
                 share = division.share(live[name].tensors, self._ranks.rank)
                 live[name] = Copy(live[name].outline, share, division)
-        if carried := {kind for copy in (live or {}).values() for kind in copy.outline.carried}:
+        if carried := {kind for copy in live.values() for kind in copy.outline.carried}:
             kinds = ", ".join(sorted(carried))
             self._warn_once(f"state of type {kinds} cannot be copied, so it will not roll back")
-        return live
+        return live, failure
 
     def _fill(self, key: int, parts: Mapping[str, Part], divide: bool = False) -> None:
         """Copies these parts into a snapshot, which is lost unless that succeeds."""
 
         def fill() -> None:
-            live, slot = self._views(parts, divide), self._held[key]
+            (live, failure), slot = self._views(parts, divide), self._held[key]
+            if failure or not self._make_room(live, slot):
+                self.lost[key] = failure or OVER_BUDGET
+                return
             try:
-                if live is not None and self._make_room(live, slot):
-                    self._save(live, slot, may_use_gpu=True)
-                    self.lost.discard(key)
-            except MemoryError:
-                pass  # the caller finds it in `lost`
+                self._save(live, slot, may_use_gpu=True)
+                del self.lost[key]
             except Exception as error:
-                self._warn_once(f"the training state cannot be copied: {error!r}")
+                self.lost[key] = f"copying it raised {describe_error(error)}"
 
-        self.lost.add(key)
+        self.lost[key] = INTERRUPTED
         try:
-            _see_through(fill, collective=divide)
+            see_through(fill, collective=divide)
         finally:
             if key in self.lost:
                 del self._held[key]
@@ -321,15 +370,15 @@ class Snapshots:
         """
         self.finish()
         self._state.drop_derived_weights()
-        live = self._views(parts, self._divides)
+        live, failure = self._views(parts, self._divides)
         had_spare = bool(self._spare)
         slot = self._spare.pop() if had_spare else {}
         aside: Snapshot = {}
 
         def prepare() -> list[Target]:
             snapshot = self._whole(key)
-            if live is None:
-                raise MemoryError("the live state cannot be set aside")
+            if failure:
+                raise MemoryError(f"the live state cannot be set aside: {failure}")
             self._save(live, slot)
             aside.update({name: slot.pop(name) for name in live})
             return self._targets(snapshot, parts)
@@ -390,7 +439,7 @@ class Snapshots:
                 if part.put is not None:
                     part.put(tree)
 
-        _see_through(write, collective=bool(divided))
+        see_through(write, collective=bool(divided))
 
     def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
         try:
@@ -405,17 +454,6 @@ class Snapshots:
         if message not in self._warned:
             self._warned.add(message)
             self._warn(message)
-
-
-def _see_through(job: Callable[[], None], collective: bool, attempts: int = ATTEMPTS) -> None:
-    """Runs an interrupted job again, and then raises. One rank alone cannot repeat collectives."""
-    try:
-        job()
-    except BaseException:
-        if attempts > 1 and not collective:
-            with suppress(Exception):
-                _see_through(job, collective, attempts - 1)
-        raise
 
 
 def _alike(targets: list[Tensor], sources: list[Tensor]) -> bool:

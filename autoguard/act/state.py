@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.act.buffers import Buffers
+from autoguard.act.tree import size_of
 from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
 
@@ -19,6 +20,7 @@ SCHEDULED = frozenset(
     {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "momentum"}
     | {"base_momentum", "max_momentum", "betas", "weight_decay", "eps"}
 )
+LARGEST_TEACHER = 2  # times the size of the trained weights
 
 
 class Stateful(Protocol):
@@ -51,6 +53,8 @@ class TrainingState:
         self.parts = {"buffers": Part(self.buffers.saved, self.buffers.replace)}
         self.weights: list[Tensor] = []
         self.extras: dict[str, Stateful] = {}
+        # By id: frozen weights as they were at the start, in case they turn out to move.
+        self.first_values: dict[int, Tensor] = {}
         self._fsdp_units: list[nn.Module] = []
         # For each optimizer: its parameter count, and those of them that have never trained.
         self._scanned: dict[int, tuple[int, list[Tensor]]] = {}
@@ -87,25 +91,44 @@ class TrainingState:
         return thawed or len(params) != count
 
     def scan(self) -> None:
-        """Covers the parameters that train by now. Frozen ones are never copied."""
-        known = {id(weight) for weight in self.weights}
+        """Covers the parameters that train by now."""
         owned = [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
         # FSDP swaps a module's parameters for gathered ones; only the optimizer's are the shards.
         models = [] if shards.is_sharded(owned) else self.models
         others = [param for model in models for param in model.parameters()]
         for params, late in ((owned, False), (others, True)):
-            training = (p for p in params if p.requires_grad or p.grad is not None)
-            new = {id(p): p for p in training if id(p) not in known and not nn.parameter.is_lazy(p)}
-            if new:
-                part = Part(partial(list, list(new.values())), late=late)
-                self.parts[f"weights {len(self.weights)}"] = part
-                self.weights += new.values()
-                known.update(new)
+            self._cover([p for p in params if p.requires_grad or p.grad is not None], late)
+        known = {id(weight) for weight in self.weights}
         for index, params in enumerate(map(parameters_of, self.optimizers)):
             self._scanned[index] = len(params), [p for p in params if id(p) not in known]
         for model in self.models:
             self.buffers.scan(model)
         self._fsdp_units = shards.flat_units(owned)
+
+    def follow(self, frozen: list[Tensor]) -> None:
+        """Covers frozen parameters that have been seen to change. No others are ever copied."""
+        self._cover(frozen, late=True)
+
+    def note_first_values(self) -> None:
+        """A teacher is as large as its student. A frozen backbone is too large to copy on spec."""
+        known = {id(weight) for weight in self.weights}
+        frozen = [p for p in self.parameters() if id(p) not in known and shards.is_plain(p)]
+        if sum(map(size_of, frozen)) <= LARGEST_TEACHER * sum(map(size_of, self.weights)):
+            self.first_values = {id(p): shards.plain(p).to("cpu", copy=True) for p in frozen}
+
+    def parameters(self) -> list[Tensor]:
+        """All of them, each once, in an order that a resumed run has too."""
+        found: list[Tensor] = [param for model in self.models for param in model.parameters()]
+        found += [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
+        return list({id(param): param for param in found}.values())
+
+    def _cover(self, params: list[Tensor], late: bool) -> None:
+        known = {id(weight) for weight in self.weights}
+        if new := {id(p): p for p in params if id(p) not in known and not nn.parameter.is_lazy(p)}:
+            self.parts[f"weights {len(self.weights)}"] = Part(
+                partial(list, list(new.values())), late=late
+            )
+            self.weights += new.values()
 
     def model_parts(self) -> dict[str, Part]:
         """What a forward pass reads: the weights, and the model's own buffers."""
@@ -130,8 +153,8 @@ class TrainingState:
 
     def optimizer_tensors(self) -> Iterator[tuple[Tensor, str, Tensor]]:
         """The parameter, key and value of each floating-point tensor of optimizer state."""
-        for optimizer in self.optimizers:
-            for param, entries in state_of(optimizer).items():
+        for optimizer in (member for each in self.optimizers for member in members_of(each)):
+            for param, entries in optimizer.state.items():
                 for key, value in entries.items() if isinstance(entries, dict) else ():
                     if isinstance(value, Tensor) and value.is_floating_point():
                         yield param, key, value
@@ -148,16 +171,33 @@ def state_of(optimizer: Optimizer) -> dict[Any, Any]:
     return (optimizer.optim if isinstance(optimizer, zero) else optimizer).state
 
 
-def _get_optimizer(optimizer: Optimizer) -> dict[str, Any]:
-    groups = [{k: v for k, v in g.items() if k not in SCHEDULED} for g in optimizer.param_groups]
-    return {"state": dict(state_of(optimizer)), "groups": groups}
+def members_of(optimizer: Optimizer) -> list[Optimizer]:
+    """It, and the optimizers that it is made of, which hold state of their own."""
+    found = {id(optimizer): optimizer}
+    for member in (queue := [optimizer]):
+        for value in vars(member).values():
+            items = value.values() if isinstance(value, dict) else value
+            for item in items if isinstance(value, dict | list | tuple) else [value]:
+                if isinstance(item, Optimizer) and id(item) not in found:
+                    queue.append(found.setdefault(id(item), item))
+    return [member for member in queue if isinstance(getattr(member, "state", None), dict)]
 
 
-def _put_optimizer(optimizer: Optimizer, tree: dict[str, Any]) -> None:
+def _get_optimizer(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {
+            "state": dict(member.state),
+            "groups": [{k: g[k] for k in g if k not in SCHEDULED} for g in member.param_groups],
+        }
+        for member in members_of(optimizer)
+    ]
+
+
+def _put_optimizer(optimizer: Optimizer, trees: list[dict[str, Any]]) -> None:
     # Not `load_state_dict`, which casts the state to the parameters' dtype. State that was made
     # after the snapshot must go too.
-    state = state_of(optimizer)
-    state.clear()
-    state.update(tree["state"])
-    for group, entries in zip(optimizer.param_groups, tree["groups"], strict=False):
-        group.update(entries)
+    for member, tree in zip(members_of(optimizer), trees, strict=False):
+        member.state.clear()
+        member.state.update(tree["state"])
+        for group, entries in zip(member.param_groups, tree["groups"], strict=False):
+            group.update(entries)

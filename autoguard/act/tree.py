@@ -90,6 +90,12 @@ class Outline:
         tree = builder.build(self.root, live)
         return tree, [builder.tensors[index] for index in range(len(builder.tensors))]
 
+    def filled(self, tensors: list[Tensor]) -> Any:
+        """The tree, made of these tensors."""
+        builder = _Builder(in_place=False)
+        builder.tensors = dict(enumerate(tensors))
+        return builder.build(self.root, None)
+
     def places(self, live: list[Tensor] | dict[Any, Tensor]) -> list[tuple[Tensor, int]]:
         """Of a flat tree: each plain tensor of `live`, and the index of its values."""
         keys = range(len(live)) if isinstance(live, list) else live.keys() & self.root.keys()
@@ -145,6 +151,8 @@ class _Builder:
         return self._built[id(node)]
 
     def _leaf(self, node: _Leaf, now: Any) -> Tensor:
+        if node.index in self.tensors:
+            return self.tensors[node.index]
         choices: Any = (now, node.marked) if self._in_place else ()
         free = [t for t in choices if id(t) not in self._claimed and node.fits(t)]
         tensor = free[0] if free else node.blank()

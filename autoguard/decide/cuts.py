@@ -30,6 +30,8 @@ def rates_of_all(run: RunState, own: OptimizerState, to: float) -> list[float]:
     factor = to / own.ceiling.rate if own.ceiling.rate else 1.0
 
     def of_other(other: OptimizerState) -> float:
+        if not other.predictor.age:  # it has only ever shared the steps of another
+            return factor * other.ceiling.rate
         mild = min(t.CUT * other.ceiling.rate, other.predictor.rate_for(t.SOUND_UPDATE))
         return max(factor * other.ceiling.rate, mild)
 

@@ -16,7 +16,6 @@ from autoguard.predict.assessment import BAD_STATE, BAD_STEPS, Step
 def in_step(step: Remedies) -> list[Finding]:
     run = step.run
     seen, own, predictor = step.seen, step.own, step.own.predictor
-    _note_edit(step)
     if run.expects_change and seen.is_finite and not seen.corrupt:
         _begin_anew(step)
     step.kind = kind = predictor.screen(seen)
@@ -46,7 +45,7 @@ def in_comparison(step: Remedies, losses: Mapping[int, float], old_key: int) -> 
     run, streak, old = step.run, step.own.streak, losses[old_key]
     if streak.steps:
         streak.old_weights_pass = _is_ordinary(step, old)
-        return Finding.DAMAGED if streak.old_weights_pass else None
+        return Finding.DAMAGED if streak.old_weights_pass and streak.steps > 1 else None
     if run.trial is not None:
         run.trial.note(losses[LIVE], old)
         return run.trial.weigh(step.seen.step, step.now, step.own.ceiling.scheduled)
@@ -64,7 +63,9 @@ def _in_bad_step(step: Remedies) -> list[Finding]:
         return [Finding.DAMAGED]
     findings = []
     # Asked again before the level is taken as normal, as wild data may have wrecked the weights.
-    if streak.steps in (t.STREAK, t.WILD_STEPS) and seen.origin not in causes.BAD_DATA:
+    # And at once where that costs no step, so that a run which ends now has its proof.
+    at_once = streak.steps == 1 and streak.blown_up and seen.can_compare and not step.run.trial
+    if (at_once or streak.steps in (t.STREAK, t.WILD_STEPS)) and seen.origin not in causes.BAD_DATA:
         findings.append(Finding.BAD_STREAK)
     if step.kind is not Step.NON_FINITE and streak.steps > t.WILD_STEPS:
         return [Finding.DATA_CHANGED, Finding.OVERFLOW] if seen.overflow else [Finding.DATA_CHANGED]
@@ -80,8 +81,7 @@ def in_hold(step: Remedies, hold: Hold) -> list[Finding]:
     if seen.corrupt:
         step.kind = Step.CORRUPT
         return [Finding.CORRUPT]
-    _note_edit(step)
-    if step.run.edit_pending:
+    if seen.edited:
         return [Finding.EDITED]
     if seen.optimizer != hold.optimizer:
         return [Finding.HELD_ENOUGH] if seen.step >= hold.deadline else []
@@ -186,18 +186,6 @@ def _is_cut_old(step: Remedies, own: OptimizerState) -> bool:
     return forgiven and own.ceiling.rate <= own.predictor.rate_for(t.SOUND_UPDATE)
 
 
-def _note_edit(step: Remedies) -> None:
-    """An edit waits for a usable step. Those that keep coming, as a clamp's do, are training."""
-    run, seen, now = step.run, step.seen, step.now
-    if not seen.edited:
-        return
-    gap = math.inf if run.last_edit is None else seen.step - run.last_edit
-    run.last_edit = seen.step
-    run.edits_are_routine = gap <= len(run.optimizers)
-    if not run.edits_are_routine and (gap > 2 * t.PROBATION or now.stands_out(seen.loss)):
-        run.edit_pending = True
-
-
 def _is_ordinary(step: Remedies, loss: float | None) -> bool:
     return loss is None or step.own.predictor.spans(loss) <= 1
 
@@ -217,5 +205,4 @@ def _begin_anew(step: Remedies) -> None:
     for predictor in run.predictors:
         predictor.forget_levels()
         predictor.forget_start()
-    if (snapshot := step.take_snapshot()) is not None:
-        run.history.trust_alone(snapshot)
+    step.begin_history()

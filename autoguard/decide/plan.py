@@ -35,18 +35,22 @@ class Plan:
 
     Attributes:
         compare: Evaluate this batch on each of these, and tell the policy. The rest waits for that.
+        base: Take this snapshot first. It holds an edit, and replaces all the others.
         stash: Save the live state first, so that it can come back.
         restore: Put this snapshot back.
         update: Let the optimizer step.
+        left_to_scaler: It may not, but only since the gradient overflowed.
         clip: Clip the gradient to this norm first.
         snapshot: Take this snapshot at the end of the step.
         stop: Then end the run.
     """
 
     compare: tuple[int, ...] = ()
+    base: int | None = None
     stash: int | None = None
     restore: int | None = None
     update: bool = True
+    left_to_scaler: bool = False
     clip: float | None = None
     snapshot: int | None = None
     stop: Stop | None = None
@@ -55,3 +59,8 @@ class Plan:
     @property
     def blames_batch(self) -> bool:
         return any(decision.action in ("skip", "stop") for decision in self.decisions)
+
+    @property
+    def rolls_back(self) -> bool:
+        """Its `restore` is for good, and not for a test."""
+        return any(decision.action in ("rollback", "stop") for decision in self.decisions)

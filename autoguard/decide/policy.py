@@ -1,6 +1,7 @@
 """Turns each observation into findings, and answers each as the ladder says."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from autoguard.decide.plan import Plan
 from autoguard.decide.remedies import Remedies
 from autoguard.decide.run_state import OptimizerState, RunState
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
-from autoguard.predict.assessment import Step
+from autoguard.predict.assessment import BAD_STATE, Step
 from autoguard.predict.observation import Observation
 from autoguard.predict.predictor import Predictor
 
@@ -35,6 +36,8 @@ class Policy:
         self.run = RunState() if saved is None else stored.load(saved, self._caution)
         self._resumed = saved is not None
         self._findings: list[Finding] = []
+        self._carried: list[Snapshot] = []
+        self._failed_snapshots = 0
         self._step = self._open(Observation(0, None, None))
 
     # What the engine asks at each step.
@@ -94,10 +97,14 @@ class Policy:
     def clip_norm(self) -> float | None:
         return self._step.own.clip_norm
 
-    @property
-    def scales(self) -> list[float]:
+    def scales_of(self, optimizer: int) -> list[float]:
         """What to multiply each of its groups' rates by; empty if there is no cut."""
-        return self._step.own.ceiling.scales
+        return self._optimizer(optimizer).ceiling.scales
+
+    @property
+    def cut(self) -> float | None:
+        """The least share of a scheduled rate that is in use, while a cut is in force."""
+        return min((s for each in self.run.optimizers for s in each.ceiling.scales), default=None)
 
     @property
     def audit_due(self) -> bool:
@@ -111,9 +118,8 @@ class Policy:
         return self._step.own.predictor.sample_due
 
     @property
-    def edits_are_routine(self) -> bool:
-        """The user writes to the weights at every step, so a restore undoes nothing of theirs."""
-        return self.run.edits_are_routine
+    def edit_pending(self) -> bool:
+        return self.run.edit_pending
 
     @property
     def overflows_persist(self) -> bool:
@@ -126,14 +132,37 @@ class Policy:
         run = self.run
         self._optimizer(optimizers - 1)
         run.end_experiments()
-        run.history = SnapshotHistory(last_key=run.history.last_key)
+        run.history = SnapshotHistory(snapshots=self._carried, last_key=run.history.last_key)
+        run.edit_pending, self._carried = False, []
         run.next_snapshot = run.next_snapshot or min(
             2 * t.PROBATION, self._config.snapshot_interval
         )
         if (first := run.history.add(step, run.budgets.updates, run.predictors)) is None:
             return None
-        run.history.snapshots.append(first)  # trusted at once, as there is nothing better
+        first.probation = t.PROBATION if run.history.snapshots else 0  # if there is a better one
+        run.history.snapshots.append(first)
         return first.key
+
+    def carry_over(self, step: int, updates: int) -> int | None:
+        """Before `begin`, at a resume: the checkpoint holds an older snapshot. Returns its key."""
+        carried = self.run.history.add(step, updates, self.run.predictors)
+        if carried is not None:
+            carried.good, self._carried = True, [carried]
+        return carried.key if carried else None
+
+    def note_edit(self) -> None:
+        self.run.edit_pending = True
+
+    def lose(self, keys: Collection[int], for_good: bool) -> None:
+        """These snapshots were not taken. `for_good` says that no more than the rest will fit."""
+        history = self.run.history
+        history.lose(keys)
+        if for_good:
+            history.slots = len(history.keys())
+        else:
+            soon = self.run.budgets.updates + self._failed_snapshots**2
+            self.run.next_snapshot = min(self.run.next_snapshot, soon)
+            self._failed_snapshots += 1
 
     def halt(self, step: int, cause: str, situation: str) -> Plan:
         """Stops for a fault that the engine found by itself."""
@@ -143,9 +172,9 @@ class Policy:
 
     def expect_change(self, step: int, reason: str) -> Plan:
         remedies = self._between_steps(step, "expected_change", reason)
-        self._settle_experiment(remedies)
-        self.run.end_experiments()
-        self.run.history.go_back_to(None)
+        if not self.run.edit_pending:
+            self._settle_experiment(remedies)
+        remedies.begin_history()
         self.run.expects_change = True
         remedies.reason = "expected_change"
         message = f"a change was announced ({reason}); what follows is the new normal"
@@ -161,15 +190,13 @@ class Policy:
             remedies.note("relax", "lifted the cut of the learning rate, as was asked")
         return remedies.plan
 
-    def finish(self, step: int) -> Plan:
-        """Leaves the best state in place, and says so if the run has not learnt."""
+    def finish(self, step: int, touched: bool) -> Plan:
+        """Undoes proven damage, unless the weights were `touched` after the last step."""
         remedies = self._between_steps(step, "run_ended", "the run ended with damaged weights")
-        if not self._settle_experiment(remedies):
-            if (better := self._better()) is not None:
-                remedies.restore_for_good(better)
-            elif (better := self._not_caught_up()) is not None:
-                remedies.why = "the run ended before it had regained its best loss"
-                remedies.restore_for_good(better)
+        proven = self._step.own.streak.old_weights_pass or self.run.stood_down_until is not None
+        better = self._better() if proven else None
+        if not (touched or self._settle_experiment(remedies)) and better is not None:
+            remedies.restore_for_good(better)
         now = self.run.lead.predictor.assessment
         judged = now.has_loss and now.age >= t.YOUNG and not (now.signed or self.run.adversarial)
         stuck = now.untrained - now.recent.loss < t.CLEAR_WIN * abs(now.untrained)
@@ -179,14 +206,19 @@ class Policy:
             remedies.note("warn", remedies.why, notice=True)
         return self._as_mode_allows(remedies)
 
-    def vouched(self, for_validation: bool = False) -> int | None:
+    def vouched(self) -> Snapshot | None:
         """A snapshot that is better than the live state just now. It changes nothing."""
-        better = self._set_aside() or (None if for_validation else self._better())
-        return None if better is None else better.key
+        return self._set_aside() or self._better()
 
-    def export(self) -> dict[str, Any]:
-        """As builtins, and as of the state that is vouched for."""
-        run, better = self.run, self._set_aside() or self._better()
+    def worth_carrying(self) -> Snapshot | None:
+        """In an incident, the snapshot that a resumed run may want to go back to."""
+        run = self.run
+        troubled = run.incident is not None or self._step.own.streak.blown_up
+        return self._set_aside() or (run.history.best() if troubled else None)
+
+    def export(self, as_vouched: bool = False) -> dict[str, Any]:
+        """As builtins; as of the live state, or of the one that is vouched for."""
+        run, better = self.run, self.vouched() if as_vouched else None
         if better is None:
             return stored.dump(run)
         optimizers = []
@@ -218,6 +250,9 @@ class Policy:
             queue[:0] = [] if found is None else [found]
         if plan.compare:
             return plan
+        if plan.update and not math.isfinite(step.seen.grad_norm or 0.0) and step.kind in BAD_STATE:
+            step.kind, self._findings = Step.NON_FINITE, [Finding.BAD_BATCH]  # no rollback took it
+            return self._answer()
         if plan.update:
             self._advance()
         return self._as_mode_allows(step)
@@ -287,21 +322,11 @@ class Policy:
         streak = own.streak
         if self._config.mode != "protect":
             return None
-        if streak.blown_up and streak.steps > 1 and streak.old_weights_pass is not False:
+        if streak.blown_up and streak.old_weights_pass:
             return cuts.last_sound(run, 0, self._step.seen.step - streak.steps, None)
         if run.incident is None or not run.incident.shows_damage(run.lead.predictor.assessment):
             return None
         return run.history.best() if causes.loss_measures_quality(run, run.lead) else None
-
-    def _not_caught_up(self) -> Snapshot | None:
-        """The best weights, if a rollback went past them. To train on from, they may be sick."""
-        run, best = self.run, self.run.history.best_ever()
-        if best is None or not best.abandoned or best.on_old_data or run.expects_change:
-            return None
-        then, now = best.predictors[0].assessment, run.predictors[0].assessment
-        measured = then.has_learnt and not (then.signed or run.adversarial)
-        behind = not now.has_loss or now.recent.loss > then.recent.loss + then.recent.noise
-        return best if measured and behind and self._config.mode == "protect" else None
 
     def _settle_experiment(self, remedies: Remedies) -> bool:
         if self._set_aside() is None:
@@ -331,6 +356,8 @@ class Policy:
         own = self._optimizer(seen.optimizer)
         if seen.rates:
             own.ceiling.follow(seen.rates, seen.has_scheduler)
+        for index, rates in seen.partners.items():
+            self._optimizer(index).ceiling.follow(rates, seen.has_scheduler)
         return Remedies(self._config, self.run, seen)
 
     def _optimizer(self, index: int) -> OptimizerState:

@@ -8,7 +8,7 @@ from autoguard.decide import causes, cuts, messages
 from autoguard.decide.budgets import Budgets
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.experiments import Hold, Incident, Trial
-from autoguard.decide.ladder import Finding, State
+from autoguard.decide.ladder import Finding
 from autoguard.decide.plan import LIVE, Plan, Stop
 from autoguard.decide.run_state import Alert, LastRollback, RunState, Streak
 from autoguard.decide.snapshot_history import Snapshot
@@ -64,7 +64,7 @@ class Remedies:
     # For one step.
 
     def leave_to_scaler(self) -> None:
-        self.plan.update = False
+        self.plan.update, self.plan.left_to_scaler = False, True
 
     def warn(self) -> None:
         signals = self.now.signals if self.reason == "rising_risk" else {}
@@ -169,7 +169,7 @@ class Remedies:
         self.note("rebaseline", message, old_loss=now.best.loss)
 
     def accept_edit(self) -> None:
-        """What the user did to the weights stays. It is confirmed when its snapshot is trusted."""
+        """What the user did to the weights stays."""
         run, now, loss = self.run, self.now, self.seen.loss
         run.edit_pending, self.reason = False, Finding.EDITED.value
         if (hold := run.hold) is not None:
@@ -177,21 +177,16 @@ class Remedies:
             self.restore_for_good(hold.old)
             self.plan.restore = None
         self.own.predictor.forget_start()
-        # A write that leaves the loss alone may be a swap and its return, and excuses no trouble.
-        matters = now.stands_out(loss) or run.state is State.TRAINING
+        if run.trial is not None and run.trial.is_unproven_contest:
+            self._uncut(run.trial.ceilings, "the weights were changed before the cut had won")
+            run.next_contest = t.STREAK * self.seen.step
         if now.stands_out(loss):
-            if run.trial is not None and run.trial.is_unproven_contest:
-                self._uncut(run.trial.ceilings, "the weights were changed before the cut had won")
-                run.next_contest = t.STREAK * self.seen.step
-            run.end_experiments()
             moved = f"the loss moved from {number(now.recent.loss)} to {number(loss or 0.0)}"
             message = f"the weights were changed outside the optimizer and {moved}; kept the change"
             self.reason = Finding.EDITED.value
             self.note("rebaseline", message, old_loss=now.best.loss, notice=True)
-            self.own.predictor.forget_losses()
-        unconfirmed = run.history.on_probation()
-        if (snapshot := self.take_snapshot()) is not None:
-            snapshot.after_edit = matters or bool(unconfirmed and unconfirmed.after_edit)
+            self.own.predictor.forget_levels()
+        self.begin_history()
 
     # For a rising risk.
 
@@ -343,6 +338,8 @@ class Remedies:
 
     def stop(self) -> None:
         run, step, best = self.run, self.seen.step, self.run.history.best_ever()
+        if run.edit_pending and self.kind not in BAD_STATE and not self.own.streak.blown_up:
+            best = None  # what the user has just written is not at fault
         facts: dict[str, Any] = {"lr": self.own.ceiling.rate}
         facts["skip_share"] = len(run.budgets.recent_skips(step)) / self._window
         if best is not None:
@@ -388,6 +385,15 @@ class Remedies:
             snapshot.probation, self.plan.snapshot = t.PROBATION, snapshot.key
             run.history.snapshots.append(snapshot)
         return snapshot
+
+    def begin_history(self) -> None:
+        """Nothing goes back beyond the state as it is now, before this step's update."""
+        run = self.run
+        run.end_experiments()
+        run.history.snapshots = []
+        if base := run.history.add(self.seen.step, run.budgets.updates, run.predictors):
+            base.good, self.plan.base, run.history.snapshots = True, base.key, [base]
+        run.next_snapshot = min(run.next_snapshot, run.budgets.updates + 2 * t.PROBATION)
 
     def restore_for_good(self, target: Snapshot) -> None:
         self.run.end_experiments()

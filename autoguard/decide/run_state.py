@@ -88,9 +88,7 @@ class RunState:
         next_contest: No contest begins before this step.
         defended_rate: It beat the last remedy. That wait does not cover twice as much.
         rematch: A contest has been won, and the winner is to meet a still lower rate.
-        last_edit: The last step before which the user had written to the weights.
-        edit_pending: A deliberate one has yet to be answered.
-        edits_are_routine: The last two came at consecutive steps.
+        edit_pending: The user has edited the model, and no usable step has followed yet.
         familiar_loss: The highest loss that a hold has put down to the data.
         expects_change: The user has announced a change, and no step has shown it yet.
         dead: In `observe` mode, the run went non-finite and has not come back.
@@ -113,9 +111,7 @@ class RunState:
     next_contest: int = 0
     defended_rate: float = 0.0
     rematch: bool = False
-    last_edit: int | None = None
     edit_pending: bool = False
-    edits_are_routine: bool = False
     familiar_loss: float | None = None
     expects_change: bool = False
     dead: bool = False

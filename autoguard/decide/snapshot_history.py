@@ -1,6 +1,7 @@
 """Which snapshots exist, which are trusted, and which to go back to. It holds no tensors."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from autoguard.predict.predictor import Predictor
@@ -18,7 +19,6 @@ class Snapshot:
         predictors: The statistics as they were, for each optimizer.
         probation: The steps with no fault that it still needs to be trusted.
         good: The loss was at its best around it.
-        after_edit: The user had just changed the weights. Once trusted, it replaces the rest.
         abandoned: The run has left it behind. It is kept for a stop, as the best so far.
         on_old_data: The data has changed since, so its loss cannot be set against today's.
     """
@@ -29,7 +29,6 @@ class Snapshot:
     predictors: list[Predictor]
     probation: int = 0
     good: bool = False
-    after_edit: bool = False
     abandoned: bool = False
     on_old_data: bool = False
 
@@ -79,18 +78,12 @@ class SnapshotHistory:
 
     def trust(self, snapshot: Snapshot, good: bool) -> None:
         snapshot.good = good
-        if snapshot.after_edit:
-            self.trust_alone(snapshot)
-        elif good:
+        if good:
             self.snapshots = [s for s in self.snapshots if not _is_surpassed(s, snapshot)]
 
-    def trust_alone(self, snapshot: Snapshot) -> None:
-        """The history begins anew with it."""
-        snapshot.good, self.snapshots = True, [snapshot]
-
-    def go_back_to(self, target: Snapshot | None) -> None:
-        """Forgets all that came after it, except the best. With None, nothing stays usable."""
-        best, step = self.best_ever(), -1 if target is None else target.step
+    def go_back_to(self, target: Snapshot) -> None:
+        """Forgets all that came after it, except the best."""
+        best, step = self.best_ever(), target.step
         if best is not None and best.step > step:
             best.abandoned = True
         self.snapshots = [each for each in self.snapshots if each.step <= step or each is best]
@@ -112,13 +105,9 @@ class SnapshotHistory:
         stash.good = True
         self.snapshots.append(stash)
 
-    def lose(self, keys: set[int]) -> str:
-        """These did not fit in memory, so no more than the rest will. Returns the warning."""
+    def lose(self, keys: Collection[int]) -> None:
         self.snapshots = [each for each in self.snapshots if each.key not in keys]
         self.stash = None if self.stash is None or self.stash.key in keys else self.stash
-        self.slots = len(self.keys())
-        left = f"at most {self.slots} will be kept" if self.slots else "there will be no rollback"
-        return f"a snapshot does not fit in memory, so {left}; snapshot_memory_gb sets the budget"
 
     def _worth(self, snapshot: Snapshot, updates: int) -> tuple[int, float]:
         usable = self.usable()

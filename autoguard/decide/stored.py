@@ -1,6 +1,6 @@
 """The policy's state as it is stored. These names are a format: the code's own may change freely.
 
-Snapshots are not stored, so neither are the experiments that need them.
+At most one snapshot is stored, so the experiments, which need more, are not.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ def _names(*same: str, **renamed: str) -> dict[str, str]:
 
 RUN = _names(
     *("adversarial", "stood_down_until", "calm_since", "next_snapshot", "next_check"),
-    *("next_contest", "defended_rate", "last_edit", "familiar_loss", "expects_change", "dead"),
+    *("next_contest", "defended_rate", "familiar_loss", "expects_change", "dead"),
     *("tried", "said"),
 )
 BUDGETS = _names("skips", "rollbacks", "cuts", "updates", "furthest")

@@ -7,6 +7,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from autoguard import upstream
 from autoguard.act.state import TrainingState
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import warning
-from autoguard.diagnose.origin import agree
+from autoguard.diagnose.origin import agree_on
 from autoguard.diagnose.ranges import dtype_name
 from autoguard.diagnose.runaway import LossFall
 from autoguard.measure import gradients
@@ -73,11 +74,13 @@ class Checks:
     """All the checks of one run. Optimizers are known by their index.
 
     Attributes:
-        alerts: Those not yet taken. A lasting fault is reported once.
+        alerts: Those not yet taken, alike on all ranks. A lasting fault is reported once.
+        news: What this rank has found, and the others may not have.
     """
 
     def __init__(self, state: TrainingState, mode: str) -> None:
         self.alerts: list[Alert] = []
+        self.news: list[Fault] = []
         self._state = state
         self._mode = mode
         self._steps = 0
@@ -100,25 +103,29 @@ class Checks:
         """Collective."""
         loss, norm = reading.loss, reading.grad_norm or 0.0
         self._steps += 1
-        if self._steps == 1 and (fault := agree(huge_parameter(self._state), ranks)):
+        if reading.has_news:
+            news, self.news = ranks.gather(self.news), []
+            for found in chain.from_iterable(news):
+                self._report(found)
+        if self._steps == 1 and (fault := agree_on(partial(huge_parameter, self._state), ranks)):
             harmful = not abs(loss or 0.0) < ABSURD_LOSS
             harmful |= reading.scale is None and not math.isfinite(norm)
             self._huge = fault
             self.alerts.append(Alert(fault, "stop" if harmful else "none"))
         if not math.isfinite(norm):
             return  # the step is skipped, which puts the buffers back
-        if reading.state_suspect:
-            own = self._buffers.find(will_restore=self._mode == "protect")
-            if fault := agree(own, ranks):
-                self.alerts.append(Alert(fault, BUFFER_REMEDIES[self._mode]))
+        find_spoilt = partial(self._buffers.find, self._mode == "protect")
+        if reading.state_suspect and (fault := agree_on(find_spoilt, ranks)):
+            self.alerts.append(Alert(fault, BUFFER_REMEDIES[self._mode]))
         if loss is not None and math.isfinite(loss):
             self._falls[index].note(loss, norm)
             self._report(self._falls[index].fault)
 
     def after_update(self, index: int, params: Sequence[Tensor]) -> None:
         self._clearing[index].after_update(params)
-        self._report(self._clearing[index].fault)
-        self._report(self._rounding[index].after_update(self._state.optimizers[index], params))
+        rounding = self._rounding[index].after_update(self._state.optimizers[index], params)
+        found = filter(None, (self._clearing[index].fault, rounding))
+        self.news += [fault for fault in found if fault.cause not in self._reported]
 
     def is_falling(self, index: int) -> bool:
         return self._falls[index].is_suspect

@@ -63,8 +63,8 @@ class TrainingDiverged(RuntimeError):
     Attributes:
         diagnosis: What was seen and tried, the likely cause, and what to do.
         step: The step of the stop, counted as in `Decision`.
-        restored_step: The model's weights are from before this step. None if no snapshot was held.
-        checkpoint_path: Where those weights were written, if there is a log folder.
+        restored_step: The model's weights are from before this step. None for the live ones.
+        checkpoint_path: Where those weights were written. None only if no finite ones were left.
         batch_path: Where the offending batch was written, if it is known.
     """
 

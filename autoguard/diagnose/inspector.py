@@ -7,6 +7,7 @@ is bad, `after_update` if it was applied, and `end_step`.
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ from autoguard.diagnose.audit import Audit, non_finite
 from autoguard.diagnose.batch import Calls, bad_rows, copy_offender, named_tensors
 from autoguard.diagnose.checks import Alert, Checks
 from autoguard.diagnose.diagnosis import Fault
-from autoguard.diagnose.exceptions import numerical_fault
-from autoguard.diagnose.origin import agree
+from autoguard.diagnose.exceptions import CHECKS, NEVER, numerical_fault
+from autoguard.diagnose.origin import agree, agree_on
 from autoguard.diagnose.probe import Probe, Trace
 from autoguard.measure import gradients
 from autoguard.measure.meter import Reading
@@ -59,7 +60,7 @@ class Inspector:
         self._watches: Iterator[int] = iter((ARMED_STEPS, *LONGER_WATCHES))
         self._trace: Trace | None = None  # this step's, once it has been read
         self._raised: Fault | None = None
-        self._unclipped: list[Tensor] | None = None
+        self._unclipped: dict[int, Tensor] = {}  # norms, by the parameter's id
         self._faults: deque[tuple[int, Fault]] = deque(maxlen=REMEMBERED)
         self._unseen_at: int | None = None  # the last bad step whose birth went unwatched
         self._batch_age = self._saved_skips = 0
@@ -68,13 +69,18 @@ class Inspector:
     def armed(self) -> bool:
         return self._armed_for > 0
 
+    @property
+    def has_news(self) -> bool:
+        """This rank has found something. The next reading must say so, for `check` to share it."""
+        return bool(self._checks.news)
+
     # Every step
 
     def before_clipping(self, params: Sequence[Tensor]) -> None:
         """Clipping by norm spreads one NaN to every gradient."""
         if self.armed:
             self.probe.stop_tracing()
-            self._unclipped = [gradients.total(gradients.norms(_grad(p))) for p in params]
+            self._unclipped |= {id(p): gradients.total(gradients.norms(_grad(p))) for p in params}
 
     def screen(self, state_screen: Tensor | float) -> Tensor | float:
         """`state_screen`, made NaN if a buffer is not finite. No host read."""
@@ -112,7 +118,7 @@ class Inspector:
             self._calls.unwatch()
         if self._armed_for:
             self._armed_for -= 1
-            self._unclipped = None
+            self._unclipped = {}
             self.probe.clear() if self._armed_for else self.probe.disarm()
 
     def close(self) -> None:
@@ -132,10 +138,12 @@ class Inspector:
             self.probe.pause()
         # The screen ran straight after the update, so nothing else can have done the damage.
         by_update = reading.state_suspect and reading.screened_update
-        own = self.audit.find("optimizer_update" if by_update else "stored_state")
-        if own is None and bad_step:
-            own = self._raised or self._locate(reading, params)
-        fault = agree(own, ranks)
+
+        def find() -> Fault | None:
+            own = self.audit.find("optimizer_update" if by_update else "stored_state")
+            return own or ((self._raised or self._locate(reading, params)) if bad_step else None)
+
+        fault = agree_on(find, ranks)
         if fault is not None:
             self._faults.append((step, fault))
         elif bad_step and not math.isfinite(reading.loss or 0.0):
@@ -151,7 +159,9 @@ class Inspector:
         """
         self.probe.stop_tracing()
         if (raised := numerical_fault(error, self._state.models)) is None:
-            return None
+            # Whatever refused the weights did so rightly. A bug comes again after their rollback.
+            is_check = isinstance(error, CHECKS) and not isinstance(error, NEVER)
+            return self.audit.find("stored_state") if is_check else None
         fault = self.audit.find("stored_state")
         if fault is None and raised.details["held"] in ("NaN", "infinity"):
             trace = self._read_trace()
@@ -242,8 +252,9 @@ class Inspector:
         models = self._state.models
         if self._loss_looks.get(index):
             self._loss_looks[index] = False
-            trace, self.probe.suspects = self._read_trace(), set()
-            if fault := agree(origin.floorless_loss(trace) if trace else None, ranks):
+            fault = agree_on(partial(self._in_trace, origin.floorless_loss), ranks)
+            self.probe.suspects = set()
+            if fault:
                 self._checks.note_floorless(fault)
         elif self._checks.is_falling(index) and index not in self._loss_looks:
             # The run may be healthy, and then it must not be made to compile again.
@@ -258,10 +269,12 @@ class Inspector:
             if steps := next(self._loss_watches, 0):
                 self._arm(steps)
             return
-        trace = self._read_trace()
-        own = self._blame_input(self._in_forward(trace)) if trace else None
-        named = own and ("operation" in own.details or own.cause == "bad_input")
-        if fault := agree(own if named else None, ranks):
+
+        def find(trace: Trace) -> Fault | None:
+            own = self._blame_input(self._in_forward(trace))
+            return own if own and ("operation" in own.details or own.cause == "bad_input") else None
+
+        if fault := agree_on(partial(self._in_trace, find), ranks):
             self._checks.alerts.append(Alert(fault.adding(finite_gradients=True)))
             self.nan_loss, self._armed_for = fault, 1
 
@@ -292,6 +305,9 @@ class Inspector:
         if not self._state.models:
             return "no_model"
         return "stopped_at_once" if self._config.mode == "stop" else "no_hooks"
+
+    def _in_trace(self, find: Callable[[Trace], Fault | None]) -> Fault | None:
+        return find(trace) if (trace := self._read_trace()) else None
 
     def _read_trace(self) -> Trace | None:
         if self._trace is None and self.armed:
@@ -339,7 +355,7 @@ class Inspector:
     def _in_backward(
         self, params: Sequence[Tensor], trace: Trace | None, loss_known: bool
     ) -> Fault | None:
-        grads = self._unclipped or [next(iter(_grad(p)), torch.zeros(())) for p in params]
+        grads = [self._unclipped.get(id(p), next(iter(_grad(p)), torch.zeros(()))) for p in params]
         names = self._state.names()
         # Backward runs last layer first, so the last of these is the nearest to the birth.
         bad = [names[id(params[index])] for index in reversed(non_finite(grads))]

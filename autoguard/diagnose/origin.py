@@ -1,7 +1,7 @@
 """Reads a probe's trace: where was the first bad value born, and in which operation?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +14,7 @@ from autoguard.diagnose.explain import WORDS
 from autoguard.diagnose.probe import Event, Operation, Trace
 from autoguard.diagnose.ranges import Range, dtype_name, largest
 from autoguard.measure.ranks import Ranks
+from autoguard.record.text import describe_error
 
 # Under DDP one rank's bad input is every other rank's bad gradient, so the earliest stage wins.
 STAGES = list(WORDS)
@@ -43,6 +44,18 @@ def agree(own: Fault | None, ranks: Ranks) -> Fault | None:
     if sum(other.cause == fault.cause for other in found.values()) == ranks.size:
         return fault
     return fault.adding(rank=rank)
+
+
+def agree_on(find: Callable[[], Fault | None], ranks: Ranks) -> Fault | None:
+    """Collective. The same for what `find` gives. If it raises on one rank, all raise."""
+    try:
+        own = find()
+    except Exception as error:
+        ranks.gather(describe_error(error))
+        raise
+    if failure := next(filter(None, ranks.gather(None)), None):
+        raise RuntimeError(f"on another rank, {failure}")
+    return agree(own, ranks)
 
 
 def suspects(events: list[Event]) -> set[nn.Module]:

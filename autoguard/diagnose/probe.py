@@ -255,7 +255,7 @@ class Probe:
         return Trace(events, [], [])
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._paused or threading.get_ident() != self._thread or upstream.inside_backward():
+        if self._paused or threading.get_ident() != self._thread or upstream.backward_pass() != -1:
             return  # DataParallel's threads are not followed, nor a pass that checkpointing repeats
         self._tracer.stop()
         if torch.is_grad_enabled() or any(model.training for model in self._models):

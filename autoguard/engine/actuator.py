@@ -7,23 +7,21 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from autoguard import upstream
 from autoguard.act import memory
 from autoguard.act.comparison import Comparison, Recompute
-from autoguard.act.scale import ScaleKeeper, Scaling
-from autoguard.act.snapshots import Snapshots
+from autoguard.act.scale import ScaleKeeper
+from autoguard.act.snapshots import INTERRUPTED, Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
 from autoguard.decide.plan import LIVE, Plan
 from autoguard.decide.snapshot_history import SnapshotHistory
 from autoguard.engine.monitor import Measured, Monitor
 from autoguard.engine.resilience import OptionalWork, Task
+from autoguard.engine.teams import FIRST_STEPS
 from autoguard.measure import gradients
 
 GIVE_WAY_EVERY = 8  # steps between looks at the GPU's spare memory
-FIRST_UPDATES = 16  # in which every optimizer is expected to update; a critic may take five a turn
 
 
 class Actuator:
@@ -31,7 +29,8 @@ class Actuator:
 
     Attributes:
         stale: The optimizers whose coming gradient may be from weights that have been replaced.
-        lent: The snapshot that stands in for the live state just now, during a save, say.
+        lent: The snapshot that stands in for the live state, inside `trusted_state`.
+        due: A snapshot that waits until every optimizer of its step has had its turn.
     """
 
     def __init__(
@@ -55,8 +54,8 @@ class Actuator:
         )
         self.stale: set[int] = set()
         self.lent: int | None = None
+        self.due: int | None = None
         self._before_update = Snapshots(state, "cuda", sys.maxsize, self._warn)
-        self._interrupt: BaseException | None = None  # it broke into a copy, which was made again
         self._not_updated = set(range(len(state.optimizers)))
         self._updates = 0
 
@@ -69,7 +68,7 @@ class Actuator:
     def compare(self, keys: Sequence[int], now: Measured) -> dict[int, float] | None:
         """The batch's loss on each of these weights. None if it could not be had."""
         window = self._monitor.window
-        in_part = len(window.recomputes) < now.micro_batches and LIVE not in keys
+        in_part = now.in_part and LIVE not in keys
         sides = {key: partial(self.weights_of, key) for key in ((LIVE, *keys) if in_part else keys)}
         expected = () if window.error is None else (type(window.error),)
         losses = self.comparison.losses(window.recomputes, sides, expected)
@@ -89,16 +88,15 @@ class Actuator:
 
     # Around the update.
 
-    def before_update(
-        self, plan: Plan, now: Measured, scaling: Scaling, history: SnapshotHistory
-    ) -> None:
-        if plan.stash is not None:
-            self._snapshot(plan.stash, history.keys())
-            plan.stash = None
-        if plan.clip is not None:
+    def before_update(self, plan: Plan, now: Measured, history: SnapshotHistory) -> None:
+        if plan.restore is None:
+            for key in filter(None, (plan.base, plan.stash)):
+                self.snapshot(key, history.keys())
+            plan.base = plan.stash = None
+        if plan.clip is not None and plan.update:
             # Measured anew, as the user's own clipping may have been tighter.
-            scale = None if scaling.grad_scale is None else now.reading.scale
-            norm = float(self._monitor.meter.whole_norm(now.params)) / (scale or 1.0)
+            measure = self._monitor.meter.whole_norm
+            norm = math.hypot(*(float(measure(own)) / float(s or 1.0) for own, s in now.members))
             if norm > plan.clip:
                 gradients.multiply(now.params, plan.clip / norm)
 
@@ -116,22 +114,16 @@ class Actuator:
                 self._before_update.restore(0)
         return sound
 
-    def after_update(
-        self, plan: Plan, now: Measured, applied: bool, history: SnapshotHistory
-    ) -> None:
+    def after_update(self, plan: Plan, now: Measured, applied: bool) -> None:
         """Or in its place."""
         seen = now.seen
-        try:
-            if not applied:
-                self._withhold(seen.optimizer, now.params)
-                self._attempt(Task.BUFFERS, self._put_back_buffers, seen.overflow)
-            else:
-                self._attempt(Task.BUFFERS, self._state.buffers.save)
-                if plan.snapshot is not None:
-                    self._monitor.note_snapshot(plan.snapshot, now)
-        finally:
-            if plan.stash or plan.restore or plan.snapshot or plan.stop:
-                self.move_snapshots(plan, history, seen.optimizer)
+        if not applied:
+            self.withhold(seen.optimizer)
+            self._attempt(Task.BUFFERS, self._put_back_buffers, seen.overflow)
+        else:
+            self._attempt(Task.BUFFERS, self._state.buffers.save)
+            if plan.snapshot is not None:
+                self._monitor.note_snapshot(plan.snapshot, now)
         if seen.step % GIVE_WAY_EVERY == 0:
             self._attempt(Task.SNAPSHOTS, self.store.give_way)
 
@@ -141,15 +133,16 @@ class Actuator:
             return False
         self._updates += 1
         self._not_updated.discard(updated)
-        if self._not_updated and self._updates < FIRST_UPDATES:
+        if self._not_updated and self._updates < FIRST_STEPS:
             return False
         self._not_updated.clear()
         self._attempt(Task.SNAPSHOTS, self.store.reserve, slots)
         return True
 
-    def _withhold(self, index: int, params: Sequence[Tensor]) -> None:
+    def withhold(self, index: int) -> None:
         """Clears away what a step that is not applied has left behind."""
         upstream.mark_stepped(self._state.optimizers[index])
+        params = gradients.parameters_of(self._state.optimizers[index])
         # A model's gradients feed fp32 master copies, and would outlive the skip.
         owned = {id(p) for other in self._state.optimizers for p in gradients.parameters_of(other)}
         gradients.discard([*params, *(w for w in self._state.weights if id(w) not in owned)])
@@ -162,95 +155,50 @@ class Actuator:
 
     # Snapshots.
 
-    def move_snapshots(
-        self, plan: Plan, history: SnapshotHistory, stepping: int | None = None
-    ) -> None:
-        """`stepping` is the optimizer whose step this is, if it is in one."""
-        self._rewind(plan, history.keys(), stepping)
-        if _is_rollback(plan):
+    def move_snapshots(self, plan: Plan, keep: Collection[int], now: Measured | None) -> None:
+        """`now` is the step, if it is in one."""
+        if plan.stash is not None:
+            self.snapshot(plan.stash, {*keep, plan.restore or LIVE})
+            if any(self._ranks.gather(plan.stash in self.store.lost)) and not plan.rolls_back:
+                plan.restore = None  # a mere test is not worth the live weights
+            plan.stash = None
+        if plan.restore is not None:
+            self.store.restore(plan.restore)
+            if now is not None:
+                self.stale = set(range(len(self._state.optimizers))) - {now.seen.optimizer}
+        if plan.rolls_back:
             self._scale.restore()
-        if plan.snapshot is not None:
-            self._snapshot(plan.snapshot, history.keys())
+        if now is not None and now.seen.partners:
+            self.due, plan.snapshot = plan.snapshot, None
+        for key in filter(None, (plan.base, plan.snapshot)):
+            self.snapshot(key, keep)
 
-    def lend(self, key: int | None) -> None:
+    def snapshot(self, key: int, keep: Collection[int]) -> None:
+        """One that fails is listed as lost, so that it is never trusted."""
+        self.store.keep(keep)
+        self.store.take(key)
+
+    def exchange(self, key: int | None) -> None:
         """Makes this snapshot the state, and keeps the live one until it is called with None."""
-        if key == self.lent:
-            return
-        if (lent := self.lent) is not None:
-            self.lent = None
-            try:
-                self.store.exchange(lent)
-            except MemoryError:
-                self.store.restore(lent)  # the live state counts for more than the snapshot
-                self.store.lost.add(lent)
-        if key is not None:
-            try:
-                self.store.exchange(key)
-                self.lent = key
-            except (MemoryError, KeyError) as error:
+        lent, self.lent = self.lent, None
+        try:
+            self.store.exchange(key or lent or LIVE)
+            self.lent = key
+        except (MemoryError, KeyError) as error:
+            if lent is None:
                 self._warn(f"the live weights were used, as better ones are out of reach: {error}")
+                return
+            self.store.restore(lent)  # the live state counts for more than the snapshot
+            self.store.lost[lent] = str(error)
 
-    def forget_unfinished(self, history: SnapshotHistory) -> None:
+    def note_unfinished(self, history: SnapshotHistory) -> None:
         """After an exception, the history may list a snapshot that was never taken."""
-        keys, slots = history.keys(), history.slots
-        missing = {key for key in keys if not self.store.holds(key)}
-        if self._ranks.size > 1:
-            self.store.lost.update(missing)  # the others hear of it at the next step
-        elif missing:
-            history.lose(missing)
-            history.slots = slots  # memory was not the trouble
-            self.store.lost.difference_update(missing)
+        for key in history.keys() - {self.due}:
+            if not self.store.holds(key):
+                self.store.lost.setdefault(key, INTERRUPTED)
 
     def forget_all_but(self, keep: Collection[int]) -> None:
         self.store.lost.clear()
         with suppress(Exception):  # this may be the very work that has failed
             self.store.keep(keep)
         self.store.release_spare()
-
-    def raise_interrupt(self) -> None:
-        """A Ctrl-C or the like that was held back until the work was whole."""
-        interrupt = self._interrupt or self.comparison.interrupt
-        self._interrupt = self.comparison.interrupt = None
-        if interrupt is not None:
-            raise interrupt
-
-    def _snapshot(self, key: int, keep: Collection[int]) -> None:
-        """One that fails is listed as lost, so that it is never trusted."""
-        try:
-            self.store.keep(keep)
-            self.store.take(key)
-        except Exception as error:
-            self._warn(f"a snapshot could not be taken: {error!r}")
-            self.store.lost.add(key)
-        except BaseException as interrupt:
-            self._interrupt = interrupt
-            self.store.lost.discard(key)
-            self._again(partial(self.store.take, key), interrupt)
-
-    def _rewind(self, plan: Plan, keep: Collection[int], stepping: int | None) -> None:
-        """Sets the live state aside and puts a snapshot back, as far as the plan asks."""
-        if plan.stash is not None:
-            self._snapshot(plan.stash, {*keep, plan.restore or LIVE})
-            lost = any(self._ranks.gather(plan.stash in self.store.lost))
-            if lost and not _is_rollback(plan):
-                return  # a mere test is not worth the live weights
-        if plan.restore is None:
-            return
-        restore = partial(self.store.restore, plan.restore)
-        try:
-            restore()
-        except BaseException as error:
-            self._again(restore, error)
-            self._interrupt = None if isinstance(error, Exception) else error
-        if stepping is not None:
-            self.stale = set(range(len(self._state.optimizers))) - {stepping}
-
-    def _again(self, copy: Callable[[], None], error: BaseException) -> None:
-        if self._ranks.size > 1:  # the others have gone on, and would not join in
-            raise error
-        copy()
-
-
-def _is_rollback(plan: Plan) -> bool:
-    """Whether the plan's `restore` is for good, and not for a test."""
-    return any(decision.action in ("rollback", "stop") for decision in plan.decisions)

@@ -1,9 +1,15 @@
-"""The guard's state inside a checkpoint: builtins only, so `weights_only=True` can open it."""
+"""The guard's state inside a checkpoint: builtins and tensors, so `weights_only=True` opens it.
+
+It has a `version`, a `state`, and in an incident a `snapshot`, as `autoguard.act.portable` packs
+it, with its `step`, its count of `updates`, and a checksum of the `live` weights that it goes with.
+"""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from pydantic import BaseModel, TypeAdapter
 
 from autoguard.config import GuardConfig
@@ -11,11 +17,11 @@ from autoguard.decide.policy import Policy
 from autoguard.decide.stored import from_version_1
 from autoguard.record.recorder import Recorder, Tally
 
-VERSION = 2
+VERSION = 3
 
 
 class Saved(BaseModel):
-    """Version 2. These names are a format, and `tests/fixtures` holds a sample of each version.
+    """Version 3. These names are a format, and `tests/fixtures` holds a sample of each version.
 
     Attributes:
         step: Attempts so far.
@@ -59,3 +65,42 @@ def load(stored: Any, config: GuardConfig) -> tuple[Saved, Policy, Tally]:
             "the guard's state in this checkpoint is damaged; delete its autoguard entry to "
             "resume with a fresh guard"
         ) from error
+
+
+class StatefulFloat(float):
+    """A number of a parameter group, which takes a cut through a distributed checkpoint.
+
+    That drops other keys beside the groups. A new key inside them is no cure: loading asks for
+    each key that the optimizer has now, so no checkpoint that was made without it would open.
+    """
+
+    entry: dict[str, Any]
+
+    @classmethod
+    def hide(cls, entry: dict[str, Any], groups: Sequence[dict[str, Any]]) -> None:
+        for group in groups[:1]:
+            for key in [key for key, value in group.items() if isinstance(value, float)][:1]:
+                group[key] = cls(group[key], entry)
+
+    @classmethod
+    def take_from(cls, saved: dict[str, Any]) -> dict[str, Any] | None:
+        """Gives `saved` new groups, with plain numbers."""
+        groups = saved.get("param_groups", ())
+        hidden = [value for group in groups for value in group.values() if isinstance(value, cls)]
+        if hidden:
+            saved["param_groups"] = [
+                {key: float(v) if isinstance(v, cls) else v for key, v in group.items()}
+                for group in groups
+            ]
+        return hidden[0].entry if hidden else None
+
+    def __new__(cls, value: float, entry: dict[str, Any]) -> "StatefulFloat":
+        number = super().__new__(cls, value)
+        number.entry = entry
+        return number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StatefulFloat, (float(self), self.entry)
+
+
+torch.serialization.add_safe_globals([StatefulFloat])

@@ -3,24 +3,28 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
 
+from autoguard.act.interrupts import Held
+from autoguard.act.salvage import Files, Salvage, SaveCheckpoint
 from autoguard.act.scale import ScaleKeeper
+from autoguard.act.snapshots import OVER_BUDGET
 from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
 from autoguard.decide.plan import Plan
 from autoguard.decide.policy import Policy
-from autoguard.diagnose import ids
+from autoguard.diagnose import ids, settings
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain
 from autoguard.diagnose.origin import agree
-from autoguard.engine import checkpoint, startup, stopping
+from autoguard.engine import checkpoint, custody, startup, stopping
 from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Monitor
-from autoguard.engine.resilience import DeferredSignals, OptionalWork, Task
+from autoguard.engine.resilience import OptionalWork, Task
 from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 from autoguard.predict.observation import Observation
@@ -38,6 +42,8 @@ class Controller:
         first_step: The one at which this run or resume began. None before it, and after the end.
         process_group: The ranks that train the model; None for all.
         save_checkpoint: The framework's way to write the checkpoint of a stop, if it has one.
+        folder: For that checkpoint and for batches, if they are not to lie beside the log.
+        replicated: Weak references to the DDP modules.
     """
 
     def __init__(self, config: GuardConfig, recorder: Recorder, process_group: Any) -> None:
@@ -49,11 +55,14 @@ class Controller:
         self.process_group = process_group
         # Made before the first step, they wait for it: a trainer loads its checkpoint after them.
         self._requests: list[tuple[Any, ...]] = []
+        self.carried: dict[str, Any] | None = None  # a checkpoint's snapshot, until the first step
         self.take_up(TrainingState())
 
     def take_up(self, state: TrainingState) -> None:
         self.state = state
-        self.save_checkpoint: stopping.SaveCheckpoint | None = None
+        self.save_checkpoint: SaveCheckpoint | None = None
+        self.folder: Path | None = None
+        self.replicated: list[Any] = []
         self.optional = OptionalWork()
         self.attempt = self.optional.attempt
         self.monitor = Monitor(state, self.config, self.scale, self.optional)
@@ -63,7 +72,7 @@ class Controller:
         self.ids = ids.IdCheck(self._on_bad_ids)
         self.bad_ids: Fault | None = None
         self.place: dict[str, Any] = {}  # the epoch and the batch, where they are given
-        self.expects_change = False
+        self._told: set[str] = set()  # why snapshots have failed
 
     # The start.
 
@@ -78,38 +87,38 @@ class Controller:
         self.join_ranks()
         state, ranks, mode, attempt = self.state, self.ranks, self.config.mode, self.attempt
         audit = self.monitor.inspector.audit
-        startup.check_running(state, ranks)
+        self.replicated = startup.check_running(state, ranks)
         self.first_step = self.step
         self.recorder.start(self.step, ranks, self.config)
         # If weights were loaded after the buffers were copied, that copy is out of date.
-        self.take_in_changes(new_buffers=self.monitor.weights_written)
-        for notice in attempt(Task.AUDIT, lambda: [*startup.check_settings(state, audit)]) or ():
+        self.take_in_changes(new_buffers=bool(attempt(Task.EDITS, self.monitor.edits.begin)))
+        for notice in attempt(Task.AUDIT, lambda: [*settings.check_settings(state, audit)]) or ():
             self.notice(*notice)
         if fault := agree(attempt(Task.AUDIT, audit.find_at_start), ranks):
             self.halt(fault, "the state was bad before the first step")
         impossible = attempt(Task.AUDIT, audit.impossible_moments) or []
-        for notice in startup.check_moments(state, impossible, ranks, reset=mode == "protect"):
+        for notice in settings.check_moments(state, impossible, ranks, reset=mode == "protect"):
             self.notice(*notice)
-        key = self.ask(self.policy.begin, self.step, len(state.optimizers))
         if mode != "observe":
             parts = self.monitor, self.scale, self.optional
             self.actuator = Actuator(state, self.config, *parts, self.recorder.warn_once)
             self.actuator.comparison.watchers.append(self.ids)
             if self.config.recompute and (message := startup.recompiles_to_compare(state)):
                 self.recorder.warn_once("torch.compile", message)
-            if key is not None:
-                self.actuator.move_snapshots(Plan(snapshot=key), self.policy.history)
-                attempt(Task.SNAPSHOTS, self.actuator.store.finish)
+            if self.actuator.store.budget:
+                attempt(Task.SNAPSHOTS, state.note_first_values)
+            custody.take_up_carried(self, self.actuator)
+        self.carry_out(Plan(snapshot=self.ask(self.policy.begin, self.step, len(state.optimizers))))
+        custody.catch_up(self)
         while self._requests:
             self.between_steps(*self._requests.pop(0))
 
     def take_in_changes(self, new_buffers: bool) -> None:
         """With `new_buffers` those count as the user's, and no skip puts the old ones back."""
-        self.expects_change = False
         self.attempt(Task.SNAPSHOTS, self.state.scan)
         if self.actuator is not None:
             self.attempt(Task.SNAPSHOTS, self.actuator.store.backfill)
-        self.attempt(Task.EDITS, self.monitor.edits.scan)
+        self.monitor.scan()
         if new_buffers:
             self.attempt(Task.BUFFERS, self.state.buffers.restore, True)
             self.attempt(Task.BUFFERS, self.state.buffers.save)
@@ -121,41 +130,29 @@ class Controller:
         if self.actuator is None or self.busy or self.actuator.lent is not None:
             return False
         with self.at_work():
-            self.attempt(Task.SNAPSHOTS, self.actuator.store.finish)
+            custody.catch_up(self)
             self.attempt(Task.BUFFERS, self.state.buffers.restore, True)
             if (fault := self.monitor.find_bad_state("stored_state")) is None:
                 return False
             self.share_setbacks()
+            custody.take_in_edits(self)
             seen = Observation(self.step, None, None, origin=fault.cause, corrupt=True)
             self.carry_out(self.ask(self.policy.decide, seen), fault)
-            self.attempt(Task.EDITS, self.monitor.edits.mark)
         return True
 
     def between_steps(self, question: Callable[..., Plan], *arguments: Any) -> None:
-        if self.replaying:
-            return
         if self.first_step is None:
             self._requests.append((question, *arguments))
-            return
-        with self.at_work():
-            if self.actuator is not None:
-                self.actuator.lend(None)
-            plan = self.ask(question, self.policy, self.step, *arguments)
-            if plan and plan.restore and self.has_new_edit():
-                plan.restore = None  # it would undo what the user has just done
-                plan.decisions = [d for d in plan.decisions if "rollback" not in d.action]
-            self.carry_out(plan)
-
-    def has_new_edit(self) -> bool:
-        """Collective. Weights that the user has just loaded are the ones that they mean."""
-        written = any(self.ranks.gather(self.monitor.weights_written))
-        return written and not self.policy.edits_are_routine
+        elif not self.replaying:
+            with self.at_work():
+                custody.catch_up(self)
+                custody.take_in_edits(self)
+                self.carry_out(self.ask(question, self.policy, self.step, *arguments))
 
     def carry_out(self, plan: Plan | None, fault: Fault | None = None) -> None:
         """For a plan that comes with no step."""
         if plan is not None:
-            if self.actuator is not None:
-                self.actuator.move_snapshots(plan, self.policy.history)
+            custody.move_snapshots(self, plan, corrupt=fault is not None)
             self.publish(plan)
             if plan.stop is not None:
                 self.stop(plan, fault)
@@ -165,29 +162,47 @@ class Controller:
     def _on_bad_ids(self, fault: Fault) -> bool:
         if self.replaying:
             return False
-        if Ranks(self.process_group).size > 1 and self.config.mode != "observe":
+        if Ranks(self.process_group).size > 1:
             self.bad_ids = fault  # raising here would leave the other ranks waiting
-            return True
+            return self.config.mode != "observe"
         if self.first_step is None:
             self.recorder.start(self.step, Ranks(self.process_group), self.config)
+        else:
+            custody.catch_up(self)
+            custody.take_in_edits(self)
         self.halt(fault, BAD_IDS)
         return False
 
     def share_setbacks(self) -> None:
         """Collective. What one rank has lost or given up is of no use to the others."""
         history, store = self.policy.history, self.actuator and self.actuator.store
-        views = self.ranks.gather((store.lost if store else set(), self.optional.failures))
+        views = self.ranks.gather((store.lost if store else {}, self.optional.failures))
         for message in self.optional.agree([failures for _, failures in views]):
             if Task.RECORDS in self.optional.given_up:
                 self.recorder.warn_once("internal error", message)
             self.notice("internal_error", message)
-        lost = set().union(*(own for own, _ in views))
+        lost = {key: cause for own, _ in views for key, cause in own.items()}
         if self.optional.is_hopeless(Task.SNAPSHOTS):
-            history.lose(history.keys())
-        elif lost:
-            self.notice("snapshot_memory", history.lose(lost))
-        else:
+            self.policy.lose(history.keys(), for_good=True)
+        elif not lost:
             return
+        self.policy.lose(lost, for_good=OVER_BUDGET in lost.values())
+        for cause in sorted(set(lost.values()) - self._told):
+            if cause == OVER_BUDGET:
+                left = (
+                    f"at most {history.slots} will be kept"
+                    if history.slots
+                    else "there will be no rollback"
+                )
+                self.notice(
+                    "snapshot_memory",
+                    f"a snapshot does not fit, so {left}; snapshot_memory_gb sets the budget",
+                )
+            else:
+                self._told.add(cause)
+                self.notice(
+                    "snapshot_failed", f"a snapshot failed, as {cause}; another will be tried"
+                )
         if self.actuator is not None:
             self.actuator.forget_all_but(history.keys())
 
@@ -212,54 +227,64 @@ class Controller:
             evidence = {**decision.evidence, "diagnosis": asdict(diagnosis)}
             rank = fault.details.get("rank", decision.rank)
             self._log(replace(decision, evidence=evidence, rank=rank))
-            files: stopping.Files = None, None
-            if fault.cause != "initial_state":
+            files: Files = None, None
+            if fault.cause != "initial_state" and not self.monitor.find_bad_state("stored_state"):
                 salvage = self.salvage(decision.step, fault.details.get("rank", 0))
                 files = salvage.write(self.save_checkpoint)
             raise stopping.error_for(diagnosis, decision.step, stop.restored_step, files) from error
         finally:
             self.finish("stopped")
 
-    def salvage(self, step: int, rank_with_batch: int | None) -> stopping.Salvage:
+    def salvage(self, step: int, rank_with_batch: int | None) -> Salvage:
         writer, ranks = self.recorder.writer, self.ranks
         mine = rank_with_batch in (None, ranks.rank)
         batch = self.monitor.inspector.offending_batch if mine else None
-        folder = None if writer is None else writer.path.parent
+        folder = self.folder or (None if writer is None else writer.path.parent)
         parts = self.state, ranks, self.state_dict, self.scale.scaler
-        return stopping.Salvage(folder, step, *parts, batch)
+        return Salvage(folder, step, *parts, batch)
 
     def finish(self, outcome: str = "finished") -> None:
         """Writes the summary and removes the hooks. Not collective. A later step starts anew."""
         if self.ranks.size == 1 and self.first_step is not None and self.optional.failures:
             self.share_setbacks()
-        self.monitor.inspector.close()
+        self.monitor.close()
         self.ids.remove()
         self.recorder.finish(self.step, outcome)
         self.first_step = self.actuator = None
 
     # Checkpoints and copies.
 
-    def state_dict(self) -> dict[str, Any]:
-        """As of the state that `trusted_state` gives."""
-        policy = self.ask(self.policy.export)
-        return checkpoint.dump(self.step, policy, self.recorder, self.scale.usable)
+    def state_dict(self, with_snapshot: bool = False) -> dict[str, Any]:
+        """Not collective."""
+        lending = self.actuator is not None and self.actuator.lent is not None
+        policy = self.ask(self.policy.export, lending)
+        stored = checkpoint.dump(self.step, policy, self.recorder, self.scale.usable)
+        snapshot = (
+            self.attempt(Task.SNAPSHOTS, custody.pack, self)
+            if with_snapshot and not lending
+            else None
+        )
+        return {**stored, "snapshot": snapshot} if snapshot else stored
 
     def load_state_dict(self, stored: dict[str, Any] | None) -> None:
         """The weights may have been replaced too, so the snapshots are dropped in any case."""
         if stored is not None:
             saved, policy, tally = checkpoint.load(stored, self.config)
-            if stored != self.state_dict():  # accelerate loads what it has just saved
+            if (
+                stored["state"] != self.state_dict()["state"]
+            ):  # accelerate loads what it has just saved
                 self.recorder.finish(self.step, "interrupted")
                 self.recorder.resume(tally)
                 self.recorder.thinner.load_state_dict(saved.thinner)
             self.step, self.policy, self.scale.usable = saved.step, policy, saved.usable_scale
         self.first_step = self.actuator = None
+        self.carried = stored.get("snapshot") if stored else None
         self.attempt(Task.BUFFERS, self.state.buffers.save)
-        self.attempt(Task.EDITS, self.monitor.edits.scan)
+        self.monitor.scan()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is like a resume: it knows what the guard has learnt, and has no snapshots."""
-        kept = ("config", "step", "policy", "recorder", "scale", "state", "_requests")
+        kept = ("config", "step", "policy", "recorder", "scale", "state", "_requests", "carried")
         # The default group cannot be copied, and is found again without being named.
         group = None if self.process_group is dist.group.WORLD else self.process_group
         return {**{name: getattr(self, name) for name in kept}, "process_group": group}
@@ -314,19 +339,16 @@ class Controller:
         return [param for optimizer in self.state.optimizers for param in parameters_of(optimizer)]
 
 
-class _AtWork:
+class _AtWork(Held):
     """Not a generator, whose set-up would cost a small model's step more than this does."""
 
     def __init__(self, control: Controller) -> None:
-        self._control, self._signals, self._was_busy = control, DeferredSignals(), control.busy
+        self._control, self._was_busy = control, control.busy
 
     def __enter__(self) -> None:
-        self._signals.hold()
+        super().__enter__()
         self._control.busy = True
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
-        control = self._control
-        control.busy = self._was_busy
-        self._signals.release()
-        if kind is None and control.actuator is not None and not self._was_busy:
-            control.actuator.raise_interrupt()
+    def __exit__(self, *_: Any) -> None:
+        self._control.busy = self._was_busy
+        super().__exit__()

@@ -1,9 +1,13 @@
 """One guard for one or more optimizers. An integration needs nothing but this class."""
 
+import atexit
 import os
+import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard.act.comparison import Recompute
+from autoguard.act.salvage import SaveCheckpoint
 from autoguard.act.scale import Scaling
 from autoguard.act.state import Stateful, TrainingState
 from autoguard.config import GuardConfig
 from autoguard.decide.policy import Policy
-from autoguard.engine import errors, startup, stopping
+from autoguard.engine import custody, errors, startup
 from autoguard.engine.controller import Controller
 from autoguard.engine.resilience import Task
 from autoguard.engine.step import Stepper
@@ -29,7 +34,7 @@ class Engine:
 
     An integration calls `attach` once. For each micro-batch it calls `forward`, if it makes that
     call itself, and `observe`; then `clip` or `before_clipping` if the user clips; then `run`. It
-    saves and validates inside `trusted_state`, and ends with `settle` and `finish`.
+    calls `ensure_finite` before a save, and ends with `settle` and `finish`.
     """
 
     def __init__(
@@ -41,6 +46,23 @@ class Engine:
     ) -> None:
         self._control = Controller(config, Recorder(log_path, on_decision), process_group)
         self._stepper = Stepper(self._control)
+        self.__setstate__({})
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        vars(self).update(stored)
+        self._process = os.getpid()
+        _living.add(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_process") and not sys.is_finalizing():
+            self.abandon("finished")
+
+    def abandon(self, outcome: str) -> None:
+        """For a run that nobody has ended. It writes the summary, and leaves the model alone."""
+        if self._process == os.getpid():  # and not a forked loader worker
+            if (writer := self._control.recorder.writer) is not None:
+                writer.close()  # the collector may have closed its file; a write opens it again
+            self.finish(outcome)
 
     # Setting up.
 
@@ -53,7 +75,7 @@ class Engine:
         control.attempt(Task.BUFFERS, control.state.add, optimizer, model)
         if optimizer not in control.state.optimizers:
             control.state.add(optimizer, None)
-        control.attempt(Task.EDITS, control.monitor.edits.scan)
+        control.monitor.scan()
         return len(control.state.optimizers) - 1
 
     def register_state(self, name: str, extra: Stateful) -> None:
@@ -65,16 +87,16 @@ class Engine:
     def use_scaler(self, scaler: Any) -> None:
         self._control.scale.scaler = scaler
 
-    def save_stops_with(self, save: stopping.SaveCheckpoint) -> None:
-        """The framework's way to write the checkpoint of a stop."""
-        self._control.save_checkpoint = save
+    def use_wrapper(self, inner: Optimizer, wrapper: Optimizer) -> None:
+        """It is the wrapper that the scaler is given."""
+        self._control.scale.wrappers[id(inner)] = id(wrapper)
+
+    def save_stops_with(self, save: SaveCheckpoint, folder: Path | None = None) -> None:
+        """The framework's way to write a stop's checkpoint, and a place other than the log's."""
+        self._control.save_checkpoint, self._control.folder = save, folder
 
     def log_to(self, path: str | None) -> None:
         self._control.recorder.writer = None if path is None else LogWriter(path)
-
-    def reopen_log(self) -> None:
-        if self._control.recorder.writer is not None:
-            self._control.recorder.writer.close()  # the next write opens it again
 
     def check_ids(self, model: nn.Module | None) -> None:
         """For forward passes that come before training. None ends it."""
@@ -86,6 +108,7 @@ class Engine:
 
     def release(self) -> None:
         """Lets go of the models, the optimizers and the snapshots."""
+        self._control.monitor.close()
         self._control.take_up(TrainingState())
         self._stepper = Stepper(self._control)
 
@@ -111,7 +134,7 @@ class Engine:
     @property
     def cut(self) -> float | None:
         """The share of the scheduled rate that is in use, while a cut is in force."""
-        return share if (share := min(self._control.policy.scales or [1.0])) < 1 else None
+        return self._control.policy.cut
 
     @property
     def replaying(self) -> bool:
@@ -131,6 +154,11 @@ class Engine:
     @property
     def has_loss(self) -> bool:
         return bool(self._control.monitor.meter.losses)
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether there has been a backward pass since the last step."""
+        return bool(self._control.monitor.backward.passes)
 
     @property
     def scaler(self) -> Any:
@@ -183,22 +211,37 @@ class Engine:
             only_one: Let go of the earlier micro-batches.
             backward: `compute` includes the backward pass.
         """
-        control = self._control
         if self.replaying:
             return compute()
-        window = control.monitor.window
         try:
             result = compute()
         except Exception as error:
-            if not errors.is_bad_step(control, error, again) or again is None:
+            if (loss := self.stand_in(error, again, only_one, again is not None)) is None:
                 raise
-            window.add_recompute(again, only_one)
-            window.error = window.error or error
-            traceback.clear_frames(error.__traceback__)  # they hold the activations
-            return errors.stand_in_loss(control.parameters(), backward)
+            if backward:
+                loss.backward()
+            return loss
+        if again is not None:
+            self._control.monitor.window.add_recompute(again, only_one)
+        return result
+
+    def stand_in(
+        self,
+        error: Exception,
+        again: Recompute | None = None,
+        only_one: bool = False,
+        may_cut_off: bool = True,
+    ) -> Tensor | None:
+        """A NaN loss, which makes a bad step of a numerical error. None if the error must rise."""
+        control = self._control
+        if not errors.is_bad_step(control, error, again, may_cut_off):
+            return None
+        window = control.monitor.window
         if again is not None:
             window.add_recompute(again, only_one)
-        return result
+        window.error = window.error or error
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+        return errors.stand_in_loss(control.parameters())
 
     def observe(self, loss: Any, again: Recompute | None = None, last: bool = False) -> None:
         """One micro-batch's loss, free of any loss scale. The step's is their mean.
@@ -223,10 +266,12 @@ class Engine:
         self._control.join_ranks()
         self._control.monitor.before_clipping(index, final)
 
-    def clip(self, index: int, max_norm: float) -> Tensor:
+    def clip(self, index: int, max_norm: float, in_models_order: bool = False) -> Tensor:
         """`clip_grad_norm_` over the optimizer's parameters, bit for bit, keeping the norm."""
+        if self.replaying:
+            return torch.zeros(())
         self._control.join_ranks()
-        return torch.zeros(()) if self.replaying else self._control.monitor.clip(index, max_norm)
+        return self._control.monitor.clip(index, max_norm, in_models_order)
 
     # The step.
 
@@ -243,67 +288,49 @@ class Engine:
         if not self.replaying:
             self._stepper.run(index, update, scaling)
 
+    def update_has_begun(self, seen_here: bool) -> bool:
+        """Collective, inside `update`: whether any rank's weights have moved, or `seen_here`."""
+        control = self._control
+        moved = control.attempt(Task.EDITS, control.monitor.edits.has_begun_update)
+        return any(control.ranks.gather(seen_here or bool(moved)))
+
     # Between steps. All of these are collective, unless they say otherwise.
 
     def ensure_finite(self) -> bool:
         """Rolls back now if the state is non-finite. Returns whether it did."""
         return self._control.ensure_finite()
 
-    def vouched(self, for_validation: bool = False) -> int | None:
-        """A snapshot that is better than the live state, if there is one."""
-        control = self._control
-        if control.actuator is None or control.busy:
-            return None
-        key = control.ask(control.policy.vouched, for_validation)
-        return None if key is None or control.has_new_edit() else key
-
     @contextmanager
-    def trusted_state(self, for_validation: bool = False) -> Iterator[None]:
+    def trusted_state(self) -> Iterator[None]:
         """Inside, the state is finite and the best that is vouched for. The run is not changed."""
         control = self._control
         self.ensure_finite()
-        if (actuator := control.actuator) is None or control.busy:
-            yield
-            return
-        outer = actuator.lent
+        lent = custody.lend(control)
         try:
-            key = self.vouched(for_validation)
-            with control.at_work():
-                actuator.lend(key)
             yield
         finally:
-            if actuator is control.actuator:
+            if lent:
                 with control.at_work():
-                    actuator.lend(outer)
-
-    @contextmanager
-    def trusted_weights(self, for_validation: bool = False) -> Iterator[bool]:
-        """The same for the model alone, and with no check. Yields whether it changed anything."""
-        actuator, key = self._control.actuator, self.vouched(for_validation)
-        with ExitStack() as stack:
-            changed = False
-            if key is not None and actuator is not None and not self.lending:
-                stack.enter_context(self._control.at_work())
-                with suppress(MemoryError, KeyError):
-                    stack.enter_context(actuator.weights_of(key))
-                    changed = True
-            yield changed
+                    custody.catch_up(control)
 
     def expect_change(self, reason: str) -> None:
         if not isinstance(reason, str):
             raise TypeError(f"say in words what is about to change; got {reason!r}")
         if not self.replaying:
-            self._control.expects_change = True
+            self.ensure_finite()
             self._control.between_steps(Policy.expect_change, reason)
 
     def lift_cut(self) -> None:
         self._control.between_steps(Policy.lift_cut)
 
     def settle(self) -> None:
-        """At the end of a run: leaves the best state in place for good."""
+        """At the end of a run: rolls back what is not finite, or is proven to be damaged."""
         control = self._control
         if control.first_step is not None and not control.busy:
-            control.between_steps(Policy.finish)
+            with control.at_work():
+                custody.catch_up(control)
+            self.ensure_finite()
+            control.between_steps(Policy.finish, custody.is_touched(control))
 
     def finish(self, outcome: str = "finished") -> None:
         """Writes the summary and removes the hooks. Not collective. A later step starts anew."""
@@ -311,9 +338,28 @@ class Engine:
 
     # Checkpoints.
 
-    def state_dict(self) -> dict[str, Any]:
-        """As of the state that `trusted_state` gives."""
-        return self._control.state_dict()
+    def state_dict(self, with_snapshot: bool = True) -> dict[str, Any]:
+        """Not collective. In an incident it carries the best snapshot."""
+        return self._control.state_dict(with_snapshot)
+
+    def before_lone_save(self) -> None:
+        """Not collective. Of several ranks often only one saves, and it cannot roll back alone."""
+        control = self._control
+        if self.alone:
+            self.ensure_finite()
+        elif control.attempt(Task.AUDIT, control.monitor.inspector.audit.find, "stored_state"):
+            self.warn_once("a save is not finite", "call ensure_finite() on every rank before it")
 
     def load_state_dict(self, stored: dict[str, Any] | None) -> None:
         self._control.load_state_dict(stored)
+
+
+# Not `weakref.finalize`, which would keep the snapshots alive if the model refers to its guard.
+_living: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+@atexit.register
+def _abandon_all() -> None:
+    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    for engine in list(_living):
+        engine.abandon("interrupted" if crashed else "finished")

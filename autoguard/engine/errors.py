@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from autoguard.act.comparison import Recompute
+from autoguard.act.salvage import Files
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.exceptions import CHECKS, NEVER
 from autoguard.diagnose.explain import explain
-from autoguard.engine import stopping
+from autoguard.engine import custody, stopping
 from autoguard.engine.controller import Controller
 from autoguard.engine.resilience import Task, is_device_assert
 from autoguard.measure import shards
@@ -22,7 +23,9 @@ LOST_DEVICE = (
 
 
 @torch.compiler.disable
-def is_bad_step(control: Controller, error: Exception, again: Recompute | None) -> bool:
+def is_bad_step(
+    control: Controller, error: Exception, again: Recompute | None, may_cut_off: bool
+) -> bool:
     """Whether the run goes on from this error. A numerical one that must rise gets a note."""
     if control.busy:
         return False
@@ -34,22 +37,23 @@ def is_bad_step(control: Controller, error: Exception, again: Recompute | None) 
     fault = control.attempt(Task.DIAGNOSIS, inspector.inspect_error, error)
     # The other ranks wait in a collective, and FSDP is left in the middle of its pass.
     unsafe = control.ranks.size > 1 or shards.is_sharded(control.parameters())
-    if unsafe or again is None or control.config.mode == "observe":
+    if unsafe or not may_cut_off or control.config.mode == "observe":
         if fault is not None:
             _explain_before_it_rises(control, error, fault)
         return False
     key = control.policy.history.newest_trusted_key()
     is_check = isinstance(error, CHECKS) and not isinstance(error, NEVER)
-    if fault is not None or not is_check or key is None or control.actuator is None:
+    if fault is not None or not is_check or not (key and again and control.actuator):
         return fault is not None
     inspector.probe.pause()
     with control.at_work():
+        custody.catch_up(control)
         return control.actuator.only_live_weights_raise(again, key, type(error))
 
 
 def _explain_before_it_rises(control: Controller, error: Exception, fault: Fault) -> None:
     """No collective, since the other ranks know nothing of it."""
-    files: stopping.Files = None, None
+    files: Files = None, None
     if control.actuator is not None:
         control.attempt(Task.DIAGNOSIS, control.monitor.inspector.keep_batch)
         control.attempt(Task.BUFFERS, control.state.buffers.restore)
@@ -71,11 +75,8 @@ def explain_lost_device(control: Controller, error: BaseException) -> None:
     stopping.add_note(error, control.step, words, (path, None))
 
 
-def stand_in_loss(params: list[Tensor], backward: bool) -> Tensor:
+def stand_in_loss(params: list[Tensor]) -> Tensor:
     """To the loop, the scaler and the guard alike, this makes a bad batch like any other."""
     with torch.enable_grad():
         sums = [param.sum().real.float() for param in params if param.requires_grad]
-        loss = torch.stack([part.to(sums[0].device) for part in sums]).sum() * math.nan
-        if backward:
-            loss.backward()
-    return loss
+        return torch.stack([part.to(sums[0].device) for part in sums]).sum() * math.nan

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from statistics import median_low
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from autoguard.act import scale as loss_scale
-from autoguard.act.comparison import Recompute, describe_error
 from autoguard.act.rates import scheduled_rates
 from autoguard.act.scale import ScaleKeeper, Scaling
 from autoguard.act.state import TrainingState
@@ -21,14 +22,16 @@ from autoguard.diagnose.checks import Alert
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.inspector import Inspector
 from autoguard.diagnose.origin import agree
-from autoguard.engine.edits import Edits
 from autoguard.engine.resilience import OptionalWork, Task
-from autoguard.measure import shards
+from autoguard.measure import gradients, shards
+from autoguard.measure.backward import BackwardWatch
+from autoguard.measure.edits import Edits
 from autoguard.measure.gradients import Growth, parameters_of
 from autoguard.measure.meter import Meter, Reading, UpdateSample
 from autoguard.measure.ranks import Ranks
+from autoguard.measure.window import Window
 from autoguard.predict.observation import Observation
-from autoguard.record.text import number
+from autoguard.record.text import describe_error, number
 from autoguard.record.types import Decision
 
 PROPORTIONAL = (torch.optim.SGD, torch.optim.ASGD, torch.optim.LBFGS)
@@ -38,43 +41,7 @@ WITH_MODULES = frozenset({"warn", "tighten_clip", "lower_lr", "rollback", "stop"
 MODULES_NAMED = 2
 STANDS_OUT = 2.0  # times the median of the other ranks
 
-
-class Window:
-    """The micro-batches of the coming step.
-
-    Attributes:
-        recomputes: Each evaluates one of them again.
-        error: What the forward pass of one of them raised, for numerical reasons.
-    """
-
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self.clear()
-
-    def clear(self) -> None:
-        self._meter.losses.clear()
-        self.recomputes: list[Recompute] = []
-        self.error: Exception | None = None
-        self._old_losses = self._old_recomputes = False
-
-    def gradients_cleared(self) -> None:
-        """It is abandoned only if more follows, as many loops clear just before backward."""
-        self._old_losses = self._old_recomputes = True
-
-    def add_loss(self, loss: Any, last: bool) -> None:
-        if self._old_losses:
-            self._meter.losses.clear()
-            self._old_losses = False
-        self._meter.observe(loss, last)
-
-    def add_recompute(self, recompute: Recompute, only_one: bool = False) -> None:
-        """With `only_one` the earlier micro-batches are let go, unless one of them raised."""
-        if only_one:
-            self.recomputes = self.recomputes if self.error else [recompute]
-            return
-        if self._old_recomputes:
-            self.recomputes, self.error, self._old_recomputes = [], None, False
-        self.recomputes.append(recompute)
+Member = tuple[list[Tensor], Tensor | None]
 
 
 @dataclass(slots=True)
@@ -82,7 +49,11 @@ class Measured:
     """One step, alike on all ranks.
 
     Attributes:
-        micro_batches: How many losses were given.
+        params: Those of all the optimizers that share the step.
+        members: The same for each of them, with the loss scale that its gradients still carry.
+        micro_batches: How many losses were given, on average.
+        in_part: Some of those cannot be evaluated again.
+        edit_sizes: What `Edits.look` gave.
         pruned: A pruning mask was added or replaced since the last step.
         fault: Where a non-finite value was born, if that was seen.
     """
@@ -90,7 +61,10 @@ class Measured:
     seen: Observation
     reading: Reading
     params: list[Tensor]
-    micro_batches: int
+    members: list[Member]
+    micro_batches: float
+    in_part: bool
+    edit_sizes: list[float]
     pruned: bool
     fault: Fault | None = None
 
@@ -105,18 +79,23 @@ class Monitor:
         self.inspector = Inspector(state, config)
         self.window = Window(self.meter)
         self.edits = Edits(state)
+        self.backward = BackwardWatch()
         self._state, self._config, self._scale, self._optional = state, config, scale, optional
         self._attempt = optional.attempt
         self._growth = Growth()
+        self._order: dict[int, int] = {}  # each parameter's place in the models, by its id
 
     def join(self, ranks: Ranks) -> None:
         self.meter.ranks = ranks
         self.meter.flat_shards = shards.flat_shard_counts(self._state.models)
 
-    @property
-    def weights_written(self) -> bool:
-        """Since the last step, on this rank."""
-        return bool(self._attempt(Task.EDITS, self.edits.written))
+    def scan(self) -> None:
+        self._attempt(Task.EDITS, self.edits.scan)
+        self._attempt(Task.BACKWARD, self.backward.watch, self._state.optimizers)
+
+    def close(self) -> None:
+        self.inspector.close()
+        self.backward.remove()
 
     def note_batch(self, batch: Any) -> None:
         self._attempt(Task.DIAGNOSIS, self._let_go_of_batches)
@@ -127,8 +106,13 @@ class Monitor:
         if final or index not in self.meter.early_norms:
             self._attempt(Task.GRADIENTS, self._measure_early, index, final)
 
-    def clip(self, index: int, max_norm: float) -> Tensor:
+    def clip(self, index: int, max_norm: float, in_models_order: bool) -> Tensor:
+        """The order of the terms shows in the last bits of the norm."""
         params = parameters_of(self._state.optimizers[index])
+        if in_models_order:
+            if not all(id(param) in self._order for param in params):
+                self._order = {id(p): place for place, p in enumerate(self._state.parameters())}
+            params.sort(key=lambda param: self._order[id(param)])
         self._attempt(Task.DIAGNOSIS, self.inspector.before_clipping, params)
         return self.meter.clip(index, params, max_norm)
 
@@ -137,44 +121,50 @@ class Monitor:
         if (size := self._attempt(Task.AUDIT, self.inspector.audit.screen)) is not None:
             self.meter.state_screen = size
 
+    def screen_now(self, now: Measured) -> None:
+        """Collective. The same for a reading that has been made."""
+        own = self._attempt(Task.AUDIT, self.inspector.audit.screen)
+        now.reading.state_screen = size = sum(self.meter.ranks.gather(float(own or 0.0)))
+        now.seen.weight_norm = size if 0 < size < math.inf else None
+
     def find_bad_state(self, cause: str) -> Fault | None:
         """Collective."""
         return agree(self._attempt(Task.AUDIT, self.inspector.audit.find, cause), self.meter.ranks)
 
     def measure(
-        self,
-        step: int,
-        index: int,
-        params: list[Tensor],
-        scaling: Scaling,
-        can_compare: bool,
-        snapshot_lost: bool,
+        self, step: int, team: list[int], scaling: Scaling, can_compare: bool, has_news: bool
     ) -> Measured:
-        """A healthy step's one collective and one host read."""
-        optimizer, meter = self._state.optimizers[index], self.meter
-        micro_batches = len(meter.losses)
-        flags = self._attempt(Task.EDITS, self.edits.look) or (False, False)
-        # The flags travel with the rates, of which every rank takes the first rank's.
-        values = [*scheduled_rates(optimizer), *flags, can_compare and bool(self.window.recomputes)]
+        """A healthy step's one collective and one host read. The team's leader comes first."""
+        optimizers, meter = [self._state.optimizers[index] for index in team], self.meter
+        index, optimizer, members = team[0], optimizers[0], self._members(optimizers, scaling)
+        grown = any(
+            self._state.has_grown(i, parameters_of(self._state.optimizers[i])) for i in team
+        )
+        given, kept = len(meter.losses), len(self.window.recomputes)
+        totals = [grown, not (can_compare and kept), kept < given, given]
+        totals += [bool(self._attempt(Task.EDITS, self.edits.pruned))]
+        sizes = self._attempt(Task.EDITS, self.edits.look) or [0.0] * 3
         screen = self._attempt(Task.CHECKS, self.inspector.screen, meter.state_screen)
         meter.state_screen = meter.state_screen if screen is None else screen
-        meter.snapshot_lost = snapshot_lost or bool(self._optional.failures)
-        arguments = index, params, values, scaling.scale, scaling.grad_scale is not None
-        if (reading := self._attempt(Task.GRADIENTS, meter.read, *arguments)) is None:
-            meter.snapshot_lost = snapshot_lost or bool(self._optional.failures)
-            # As if the norm had been measured before, and found to be missing.
-            meter.early_norms[index] = None, True  # type: ignore[assignment]
-            reading = meter.read(*arguments)
-        *reading.rates, edited, pruned, comparable = reading.rates
-        seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, index)
-        seen.can_compare, seen.edited = bool(comparable), bool(edited)
+        norm = self._attempt(Task.GRADIENTS, self._norm, team, members, scaling)
+        has_news = has_news or bool(self._optional.failures) or self.inspector.has_news
+        rates = [rate for each in optimizers for rate in scheduled_rates(each)]
+        reading = meter.read(index, norm, rates, scaling.scale, has_news, [*totals, *sizes])
+        regrouped, lacking, in_part, micro_batches, pruned, *edit_sizes = reading.totals
+        read = iter(reading.rates)
+        own, *others = ([*islice(read, len(each.param_groups))] for each in optimizers)
+        seen = Observation(step, reading.loss, reading.grad_norm, own, index)
+        seen.partners = dict(zip(team[1:], others, strict=True))
+        seen.can_compare, seen.regrouped = not lacking, bool(regrouped)
         seen.has_scheduler = "initial_lr" in optimizer.param_groups[0]
         seen.proportional = isinstance(optimizer, PROPORTIONAL)
         seen.update_size, seen.weight_size = reading.update_size, reading.weight_size
         if seen.update_size is not None:
             seen.has_momentum = _has_momentum(optimizer.param_groups[0])
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
-        return Measured(seen, reading, params, micro_batches, bool(pruned))
+        params = [param for own, _ in members for param in own]
+        batches = micro_batches / meter.ranks.size, bool(in_part)
+        return Measured(seen, reading, params, members, *batches, edit_sizes, bool(pruned))
 
     def check(self, now: Measured) -> list[Alert]:
         """Collective. The faults that no bad step would show."""
@@ -207,7 +197,7 @@ class Monitor:
         seen, ranks = now.seen, self.meter.ranks
         inspect = partial(self.inspector.inspect, seen.step, now.reading, now.params, ranks)
         now.fault = self._attempt(Task.DIAGNOSIS, inspect, bad_step)
-        if Task.DIAGNOSIS in self._optional.given_up:  # the others may be waiting for this rank
+        if any(ranks.gather(Task.DIAGNOSIS in self._optional.given_up)):
             now.fault = self.find_bad_state("stored_state")
         if now.fault is not None:
             seen.origin = now.fault.cause
@@ -239,14 +229,14 @@ class Monitor:
         ]
 
     def watch_update(
-        self, now: Measured, update: Callable[[], Any], sample_due: bool, first: bool
+        self, index: int, update: Callable[[], Any], sample_due: bool, first: bool
     ) -> None:
-        index, attempt = now.seen.optimizer, self._attempt
-        sample = attempt(Task.UPDATES, UpdateSample, now.params) if sample_due else None
+        params, attempt = parameters_of(self._state.optimizers[index]), self._attempt
+        sample = attempt(Task.UPDATES, UpdateSample, params) if sample_due else None
         update()
         if sample is not None:
             self.meter.update_sizes[index] = attempt(Task.UPDATES, sample.sizes) or []
-        attempt(Task.CHECKS, self.inspector.after_update, index, now.params)
+        attempt(Task.CHECKS, self.inspector.after_update, index, params)
         # The first update makes the optimizer's state, and shows at once if its arithmetic fails.
         if first or self.inspector.armed:
             self.screen_state()
@@ -259,11 +249,32 @@ class Monitor:
             self._attempt(Task.GROWTH, self._growth.note_calm, now.params, norm)
 
     def end_step(self, index: int) -> None:
-        self.meter.forget(index)  # LBFGS's later evaluations
+        self.meter.early_norms.pop(index, None)  # of LBFGS's later evaluations
         self.window.clear()
+        self.backward.forget()
         self.inspector.end_step()
-        self._attempt(Task.EDITS, self.edits.mark)
         self._optional.end_step()
+
+    def _members(self, optimizers: list[Optimizer], scaling: Scaling) -> list[Member]:
+        members: list[Member] = [(parameters_of(optimizers[0]), scaling.grad_scale)]
+        for optimizer in optimizers[1:]:
+            known = {id(param) for own, _ in members for param in own}
+            params = [param for param in parameters_of(optimizer) if id(param) not in known]
+            members.append((params, self._scale.carried_by(optimizer) if scaling.active else None))
+        return members
+
+    def _norm(self, team: list[int], members: list[Member], scaling: Scaling) -> Tensor | None:
+        norms = []
+        for index, (params, carried) in zip(team, members, strict=True):
+            factor = None
+            if index not in self.meter.early_norms and (
+                scaling.scale is not None or not scaling.active
+            ):
+                removed = scaling.scale if carried is None else None
+                factor = self._attempt(Task.BACKWARD, self.backward.clip_factor, index, removed)
+            if (norm := self.meter.true_norm(index, params, carried, factor)) is not None:
+                norms.append(norm)
+        return gradients.total(norms) if norms[1:] else next(iter(norms), None)
 
     def _measure_early(self, index: int, final: bool) -> None:
         optimizer = self._state.optimizers[index]

@@ -1,71 +1,26 @@
-"""Keeps a step whole: signals wait for its end, and the guard's own errors do not end the run."""
+"""The guard's own errors do not end the run."""
 
 import logging
-import signal
-import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
-from autoguard import upstream
-from autoguard.act.comparison import describe_error
+from autoguard.record.text import describe_error
 
 logger = logging.getLogger("autoguard")
 
 T = TypeVar("T")
 
-# Those that people, schedulers and timers send, and whose handlers save or raise.
-SIGNALS = [
-    int(getattr(signal, name))
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
-    if hasattr(signal, name)
-]
 MOST_FAILURES = 3  # of one task; a single one may be a passing shortage of memory
-
-
-class DeferredSignals:
-    """Makes Python's signal handlers wait. The same signal sent twice gets through at once."""
-
-    def hold(self) -> None:
-        self._handlers: dict[int, Any] = {}
-        self._waiting: dict[int, Any] = {}
-        self._inside = False  # so that a handler which an interrupt leaves in place holds nothing
-        if threading.current_thread() is threading.main_thread():  # handlers run nowhere else
-            for number in SIGNALS:
-                if callable(handler := upstream.signal_handler(number)):
-                    self._handlers[number] = handler
-                    upstream.set_signal_handler(number, self._receive)
-        self._inside = True
-
-    def release(self) -> None:
-        self._inside = False
-        for number, handler in self._handlers.items():
-            if upstream.signal_handler(number) == self._receive:
-                upstream.set_signal_handler(number, handler)
-        self._deliver()
-
-    def _receive(self, number: int, frame: Any) -> None:
-        if self._inside and number not in self._waiting:
-            self._waiting[number] = frame
-        else:
-            self._waiting.pop(number, None)
-            self._handlers[number](number, frame)
-
-    def _deliver(self) -> None:
-        if self._waiting:
-            number = next(iter(self._waiting))
-            try:
-                self._handlers[number](number, self._waiting.pop(number))
-            finally:
-                self._deliver()
 
 
 class Task(Enum):
     """The guard's own work. Each value completes the words "an error in"."""
 
     GRADIENTS = "measuring the gradients"
+    BACKWARD = "following the backward pass"
     UPDATES = "measuring the update"
     GROWTH = "naming the layers whose gradients grow"
     AUDIT = "checking the stored state"

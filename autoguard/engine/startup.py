@@ -1,24 +1,18 @@
-"""The checks before the first update: set-ups that are refused, and settings that get a warning."""
+"""The set-ups that the guard refuses."""
 
-import inspect
-import traceback
-from collections.abc import Iterator
+import weakref
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.act.state import TrainingState, state_of
-from autoguard.diagnose.audit import Audit, is_absurd
-from autoguard.diagnose.explain import section
+from autoguard.act.state import TrainingState
 from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 
-Notice = tuple[str, str]  # a warning's reason and message
 NEWER_TORCH = "2.6"  # it made FSDP2 public, and added `torch.compiler.set_stance`
 
 # What the guard cannot protect. It says so, rather than leave a run unguarded in silence.
@@ -61,36 +55,38 @@ def recompiles_to_compare(state: TrainingState) -> str | None:
     )
 
 
-def check_running(state: TrainingState, ranks: Ranks) -> None:
-    """Collective. What shows only once training has begun."""
+def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:
+    """Collective. What shows only once training has begun. Returns the models for `check_even`."""
     for optimizer in state.optimizers:
         check_supported(optimizer, None)  # the model may have been moved since
     # DeepSpeed can also take over an optimizer that is already guarded.
-    callers = traceback.walk_stack(inspect.currentframe())
-    if any(_is_deepspeed(frame.f_globals.get("__name__")) for frame, _ in callers):
+    if any(_is_deepspeed(upstream.module_of(frame)) for frame in upstream.callers()):
         refuse(DEEPSPEED)
-    if upstream.inside_backward():
+    if upstream.backward_pass() != -1:
         refuse(IN_BACKWARD)
     params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
     param_ids = {id(param) for param in params}
-    if _is_joining(param_ids):
-        refuse(UNEVEN)
+    # Not the guard's own models: it may have been given the inner one, or none.
+    wrappers = shards.instances(DistributedDataParallel) if ranks.size > 1 else []
+    own = [
+        weakref.ref(ddp) for ddp in wrappers if not param_ids.isdisjoint(map(id, ddp.parameters()))
+    ]
+    check_even(own)
     shapes = [tuple(param.shape) for param in params if not upstream.is_flat_shard(param)]
     views = ranks.gather((shapes, _is_pipeline_stage(param_ids)))
     if any(other != shapes or is_stage for other, is_stage in views):
         refuse(PIPELINE)
+    return own
+
+
+def check_even(wrappers: list[Any]) -> None:
+    """Before each step's collective, since `join()` can begin at any time."""
+    if any(upstream.joins_uneven_inputs(wrapper()) for wrapper in wrappers):
+        refuse(UNEVEN)
 
 
 def _is_deepspeed(module: str | None) -> bool:
     return str(module).partition(".")[0] == "deepspeed"
-
-
-def _is_joining(param_ids: set[int]) -> bool:
-    running = dist.is_available() and dist.is_initialized()
-    # Not the guard's own models: it may have been given the inner one, or none.
-    wrappers = shards.instances(DistributedDataParallel) if running else []
-    joining = filter(upstream.joins_uneven_inputs, wrappers)
-    return any(id(param) in param_ids for found in joining for param in found.parameters())
 
 
 def _is_pipeline_stage(param_ids: set[int]) -> bool:
@@ -98,44 +94,3 @@ def _is_pipeline_stage(param_ids: set[int]) -> bool:
     # The base class, which stages that were split by tracing have too.
     stages = shards.instances(stage.__base__) if stage else []
     return any(id(param) in param_ids for found in stages for param in found.submod.parameters())
-
-
-def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
-    for optimizer in state.optimizers:
-        # Under a warm-up the mistyped number is the initial rate, not yet the current one.
-        rates = (
-            group.get(key, 0) for group in optimizer.param_groups for key in ("lr", "initial_lr")
-        )
-        rate = max(float(rate or 0) for rate in rates)
-        if is_absurd(rate, optimizer):
-            yield (
-                "absurd_lr",
-                f"a learning rate of {rate:g} is far above the usual range for "
-                f"{type(optimizer).__name__}; is a minus sign missing in its exponent? "
-                f"({section('learning_rate')})",
-            )
-    if (eps := audit.vanishing_epsilon()) is not None:
-        yield (
-            "fp16_epsilon",
-            f"the optimizer's epsilon, eps={eps:g}, rounds to zero for fp16 weights, so it will "
-            "divide by zero; use fp32 weights with autocast, or bf16 "
-            f"({section('optimizer_update')})",
-        )
-
-
-def check_moments(
-    state: TrainingState, impossible: list[tuple[int, int]], ranks: Ranks, reset: bool
-) -> Iterator[Notice]:
-    """Collective. A rollback cannot cure these, since the first snapshot would hold them too."""
-    places = sorted({place for own in ranks.gather(impossible) for place in own})
-    found = [(state.optimizers[c], parameters_of(state.optimizers[c])[i]) for c, i in places]
-    for optimizer, param in found if reset else ():
-        state_of(optimizer).pop(param, None)
-    if found:
-        remedy = "; it starts afresh" if reset else ""
-        yield (
-            "inconsistent_optimizer_state",
-            f"the optimizer state of {len(found)} parameters, first "
-            f"{state.names()[id(found[0][1])]!r}, is inconsistent: no gradients give such moments, "
-            f"as after a lossy resume{remedy} ({section('initial_state')})",
-        )

@@ -8,72 +8,77 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from autoguard import upstream
+from autoguard.act.interrupts import see_through
 from autoguard.act.rates import scheduled_rates, with_scaled_rates
 from autoguard.act.scale import Scaling
 from autoguard.decide.plan import Plan
 from autoguard.decide.policy import HEAVY
 from autoguard.diagnose import ids
 from autoguard.diagnose.origin import agree
-from autoguard.engine import errors, startup
-from autoguard.engine.actuator import Actuator
+from autoguard.engine import custody, errors, startup
 from autoguard.engine.controller import BAD_IDS, Controller
 from autoguard.engine.monitor import Measured
 from autoguard.engine.resilience import Task, is_device_assert
+from autoguard.engine.teams import Teams, Verdict
+from autoguard.measure.backward import has_other_hooks
 from autoguard.measure.gradients import parameters_of
-from autoguard.predict.observation import Observation
+
+Update = Callable[[], Any]
 
 
 class Stepper:
     """`run` is the flow, and the methods below it are its stages, in order."""
 
     def __init__(self, control: Controller) -> None:
-        self._control = control
+        self._control, self._teams = control, Teams()
         self._knows_of_bug = False
 
-    def run(self, index: int, update: Callable[[], Any], scaling: Scaling) -> None:
+    def run(self, index: int, update: Update, scaling: Scaling) -> None:
         """Collective. See `Engine.run`."""
         control = self._control
-        if self._is_dry_run(control.state.optimizers[index]):
+        monitor, passes = control.monitor, control.monitor.backward.passes
+        if self._is_dry_run(index):
             update()
             return
         with control.at_work():
             try:
-                now = self._measure(index, scaling)
+                if not passes and (
+                    verdict := self._teams.follow(index, monitor.meter.losses, control.ranks)
+                ):
+                    self._follow(verdict, index, update)
+                    return
+                verdict = self._teams.lead(index, len(control.state.optimizers), passes)
+                now = self._measure(verdict.team, scaling)
                 if now.seen.grad_norm is None and Task.GRADIENTS not in control.optional.given_up:
-                    self._pass_without_gradients(now, update)
+                    self._pass_without_gradients(verdict, now, update)
                 else:
                     self._inspect(now, scaling)
-                    self._carry_out_step(self._decide(now), now, update, scaling)
+                    self._carry_out(self._decide(now), verdict, now, update, scaling)
             except BaseException as error:
                 if control.actuator is not None:
-                    control.actuator.forget_unfinished(control.policy.history)
+                    control.actuator.note_unfinished(control.policy.history)
                 if is_device_assert(error):  # a GPU reports it late, often at this step's read
                     errors.explain_lost_device(control, error)
                 raise
             finally:
-                control.monitor.end_step(index)
+                monitor.end_step(index)
                 if control.first_step == control.step - ids.STEPS:
                     control.ids.retire()
+                    control.state.first_values.clear()
 
-    def _measure(self, index: int, scaling: Scaling) -> Measured:
+    def _measure(self, team: list[int], scaling: Scaling) -> Measured:
         control = self._control
         monitor, starting = control.monitor, control.first_step is None
-        params = parameters_of(control.state.optimizers[index])
-        grown = control.state.has_grown(index, params)
-        if control.actuator is not None:
-            control.actuator.lend(None)
-            control.attempt(Task.SNAPSHOTS, control.actuator.store.finish)
         if starting:
             try:
                 control.start()
             except BaseException:
                 control.first_step = control.actuator = None  # the next step starts again
                 raise
-        elif grown or control.expects_change:
-            control.take_in_changes(new_buffers=control.expects_change)
+        startup.check_even(control.replicated)
+        custody.catch_up(control)
         can_compare = lost = False
         if (actuator := control.actuator) is not None:
             can_compare, lost = actuator.can_compare, bool(actuator.store.lost)
@@ -81,13 +86,16 @@ class Stepper:
                 monitor.screen_state()
         if control.bad_ids is not None:
             monitor.meter.state_screen = math.nan
-        now = monitor.measure(control.step, index, params, scaling, can_compare, lost)
-        now.seen.regrouped = grown and not starting
-        if now.reading.snapshot_lost:
+        now = monitor.measure(control.step, team, scaling, can_compare, lost)
+        if now.reading.has_news:
             control.share_setbacks()
+        now.seen.edited = custody.take_in_edits(control, now.edit_sizes)
         if now.pruned:
             control.carry_out(control.ask(control.policy.expect_change, control.step, "pruning"))
-            control.take_in_changes(new_buffers=True)
+        if control.policy.edit_pending and actuator is not None:
+            monitor.screen_now(now)  # an edit that is not finite, or absurd, is a fault
+        if now.pruned or now.seen.regrouped or now.seen.edited:
+            control.take_in_changes(new_buffers=now.pruned or now.seen.edited)
         return now
 
     def _inspect(self, now: Measured, scaling: Scaling) -> None:
@@ -107,17 +115,13 @@ class Stepper:
             self._knows_of_bug = monitor.inspector.known_bug(control.ranks) is not None
         bad_step = monitor.is_bad(now, scaling, control.policy.overflows_persist)
         if bad_step and control.config.mode == "stop":  # there will be no later step to watch
-            self._replay()
+            window = monitor.window
+            possible = control.config.recompute and bool(window.recomputes) and window.error is None
+            if all(control.ranks.gather(possible)) and control.actuator is not None:
+                replay = partial(control.actuator.comparison.replay, window.recomputes)
+                monitor.inspector.replay(replay)
         if bad_step or suspect:
             monitor.inspect(now, bad_step)
-
-    def _replay(self) -> None:
-        control = self._control
-        window = control.monitor.window
-        possible = control.config.recompute and bool(window.recomputes) and window.error is None
-        if all(control.ranks.gather(possible)) and control.actuator is not None:
-            replay = partial(control.actuator.comparison.replay, window.recomputes)
-            control.monitor.inspector.replay(replay)
 
     def _decide(self, now: Measured) -> Plan:
         control = self._control
@@ -125,8 +129,7 @@ class Stepper:
         plan = control.ask(control.policy.decide, now.seen)
         while plan is not None and plan.compare:
             assert control.actuator is not None
-            losses = control.actuator.compare(plan.compare, now)
-            plan = control.ask(control.policy.hear, losses)
+            plan = control.ask(control.policy.hear, control.actuator.compare(plan.compare, now))
         plan = plan or Plan(update=math.isfinite(now.seen.grad_norm or 0.0))
         if before is not None and any(decision.action in HEAVY for decision in plan.decisions):
             self._knows_of_bug = False
@@ -135,54 +138,87 @@ class Stepper:
                 control.halt(bug, "the run was going wrong")
         return plan
 
-    def _carry_out_step(
-        self, plan: Plan, now: Measured, update: Callable[[], Any], scaling: Scaling
+    def _carry_out(
+        self, plan: Plan, verdict: Verdict, now: Measured, update: Update, scaling: Scaling
     ) -> None:
         control = self._control
         seen, actuator, applied = now.seen, control.actuator, False
         if actuator is None:
-            plan.update = not scaling.active or math.isfinite(seen.grad_norm or 0.0)
+            plan.left_to_scaler = scaling.active and not math.isfinite(seen.grad_norm or 0.0)
+            plan.update = not plan.left_to_scaler
         elif seen.optimizer in actuator.stale:
-            actuator.stale.remove(seen.optimizer)
-            plan.update = False
+            actuator.stale.difference_update(verdict.team)
+            plan.update = plan.left_to_scaler = False
+        verdict.loss, verdict.left_to_scaler = now.reading.own_loss, plan.left_to_scaler
         try:
             if plan.decisions:
                 plan.decisions = control.monitor.annotate(plan.decisions, now)
-            applied = plan.update and self._update(plan, now, update, scaling)
+            if actuator is not None:
+                actuator.before_update(plan, now, control.policy.history)
+            if plan.update:
+                verdict.update = applied = self._update(plan, now, update)
+            elif seen.partners:
+                self._follow(verdict, seen.optimizer, update)
         finally:
             try:
                 if actuator is not None:
-                    actuator.after_update(plan, now, applied, control.policy.history)
-                    self._after_acting(actuator, plan, seen, applied)
+                    see_through(partial(self._act, plan, now, applied), control.ranks.size > 1)
+                    self._after_acting(plan, seen.optimizer, applied)
             finally:
-                self._record(plan, seen, applied)
+                self._record(plan, now, applied)
 
-    def _update(
-        self, plan: Plan, now: Measured, update: Callable[[], Any], scaling: Scaling
-    ) -> bool:
+    def _act(self, plan: Plan, now: Measured, applied: bool) -> None:
+        """The policy has booked all of this, so an interrupt must not keep it from happening."""
+        assert self._control.actuator is not None
+        self._control.actuator.after_update(plan, now, applied)
+        custody.move_snapshots(self._control, plan, now.seen.corrupt, now)
+
+    def _update(self, plan: Plan, now: Measured, update: Update) -> bool:
         """Returns whether the update stands."""
-        control = self._control
-        policy, optimizer = control.policy, control.state.optimizers[now.seen.optimizer]
-        if control.actuator is not None:
-            control.actuator.before_update(plan, now, scaling, policy.history)
-            if scales := policy.scales:
-                update = partial(with_scaled_rates, optimizer, scales, update)
-            if isinstance(optimizer, torch.optim.LBFGS):
+        control, index = self._control, now.seen.optimizer
+        update, sound = self._at_its_rate(index, update), True
+        try:
+            if control.actuator and isinstance(control.state.optimizers[index], torch.optim.LBFGS):
                 if not (sound := control.actuator.try_update(update)):
-                    control.ask(policy.retract, now.seen, plan)
-                return sound
-        first = control.step == control.first_step
-        control.monitor.watch_update(now, update, policy.sample_due, first)
-        return True
+                    control.ask(control.policy.retract, now.seen, plan)
+            else:
+                first = control.step == control.first_step
+                control.monitor.watch_update(index, update, control.policy.sample_due, first)
+        finally:
+            control.attempt(Task.EDITS, control.monitor.edits.updated)
+        return sound
 
-    def _after_acting(
-        self, actuator: Actuator, plan: Plan, seen: Observation, applied: bool
-    ) -> None:
+    def _follow(self, verdict: Verdict, index: int, update: Update) -> None:
+        """One optimizer's part in a step that has been judged."""
         control = self._control
+        params = parameters_of(control.state.optimizers[index])
+        spared = verdict.left_to_scaler and bool(
+            control.monitor.meter.whole_norm(params).isfinite()
+        )
+        if control.actuator is not None:
+            control.actuator.stale.discard(index)
+        if verdict.update or spared:
+            try:
+                first = control.step - 1 == control.first_step
+                control.monitor.watch_update(index, self._at_its_rate(index, update), False, first)
+            finally:
+                control.attempt(Task.EDITS, control.monitor.edits.updated, verdict.update)
+            self._after_acting(Plan(), index, applied=True)
+        elif control.actuator is not None:
+            control.actuator.withhold(index)
+
+    def _at_its_rate(self, index: int, update: Update) -> Update:
+        control = self._control
+        scales = control.policy.scales_of(index) if control.actuator is not None else None
+        optimizer = control.state.optimizers[index]
+        return partial(with_scaled_rates, optimizer, scales, update) if scales else update
+
+    def _after_acting(self, plan: Plan, index: int, applied: bool) -> None:
+        control = self._control
+        actuator, slots = control.actuator, control.policy.history.slots
         if plan.blames_batch:
             self._keep_batch(plan)
-        slots = control.policy.history.slots
-        if applied and actuator.reserve_when_due(seen.optimizer, slots):
+        if applied and actuator is not None and actuator.reserve_when_due(index, slots):
             control.recorder.say(actuator.store.describe(slots))
             own = control.attempt(Task.AUDIT, control.monitor.inspector.audit.unchecked)
             if message := next(filter(None, control.ranks.gather(own)), None):
@@ -198,8 +234,8 @@ class Stepper:
                 found = inspector.save_skipped_batch(save, decision.rank, control.ranks)
                 plan.decisions[place] = replace(decision, evidence=decision.evidence | found)
 
-    def _record(self, plan: Plan, seen: Observation, applied: bool) -> None:
-        control = self._control
+    def _record(self, plan: Plan, now: Measured, applied: bool) -> None:
+        control, seen = self._control, now.seen
         tally, policy = control.recorder.tally, control.policy
         if applied:
             tally.applied += 1
@@ -212,19 +248,18 @@ class Stepper:
         if plan.stop is not None:
             control.stop(plan, None)
 
-    def _pass_without_gradients(self, now: Measured, update: Callable[[], Any]) -> None:
-        control = self._control
-        if now.seen.loss is not None and upstream.has_gradient_hooks(now.params):
+    def _pass_without_gradients(self, verdict: Verdict, now: Measured, update: Update) -> None:
+        control, verdict.update = self._control, True
+        if now.seen.loss is not None and has_other_hooks(now.params):
             startup.refuse(startup.IN_BACKWARD)
         if control.actuator is not None:
             control.attempt(Task.BUFFERS, control.state.buffers.restore, True)
         update()
+        control.attempt(Task.EDITS, control.monitor.edits.updated)
 
-    def _is_dry_run(self, optimizer: Optimizer) -> bool:
-        """Distributed checkpointing steps once, with no rate and no gradient, to make the state."""
-        control = self._control
-        stateless = control.first_step is None or not optimizer.state
-        if not stateless or control.monitor.meter.losses or any(scheduled_rates(optimizer)):
+    def _is_dry_run(self, index: int) -> bool:
+        """Distributed checkpointing steps once to make the state, perhaps on this rank alone."""
+        optimizer = self._control.state.optimizers[index]
+        if optimizer.state or any(scheduled_rates(optimizer)):
             return False
-        control.join_ranks()
-        return float(control.monitor.meter.whole_norm(parameters_of(optimizer))) == 0
+        return any(frame.f_code.co_name == upstream.MAKES_STATE for frame in upstream.callers())

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -11,13 +11,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from autoguard.act.interrupts import Held
 from autoguard.act.state import Stateful, TrainingState
 from autoguard.config import GuardConfig, as_config
 from autoguard.engine.core import Engine
+from autoguard.integrations.closures import Closure, Closures, with_grad
 from autoguard.record.format import DEFAULT_NAME
 from autoguard.record.types import Decision
 
-Closure = Callable[[], Any]
 Method = Callable[..., Any]
 
 
@@ -55,10 +56,10 @@ class Guard:
         self._engine.lift_cut()
 
     def trusted_state(self) -> AbstractContextManager[None]:
-        """A `with` block for your own saving or validation. Enter it on every rank.
+        """A `with` block that gives the best state that the guard knows. Enter it on every rank.
 
-        Inside, the model, the optimizer and any registered state are finite, and the best that the
-        guard can vouch for. Afterwards the run goes on as if nothing had happened.
+        Inside, the model, the optimizer and any registered state are finite. In an incident they
+        may be an older snapshot's, which is logged. Afterwards the run goes on as it was.
 
         Raises:
             TrainingDiverged: When the state is not finite, and nothing can cure it.
@@ -80,7 +81,8 @@ class GuardCallback(Guard):
         self._registered = TrainingState()
         self._patches: ExitStack | None = None  # None between runs
         self._optimizers: list[Optimizer] = []
-        self._stepped = False
+        self._stepped = self._closure_makes_gradient = False
+        self._held: Held | None = None
 
     @property
     def log_path(self) -> os.PathLike[str] | None:
@@ -108,7 +110,7 @@ class GuardCallback(Guard):
         self._patches, self._optimizers = ExitStack(), optimizers
         for optimizer in optimizers:
             engine.attach(optimizer, model)
-            self._patch(optimizer, "step", partial(self._step, optimizer))
+            self._patch(optimizer, "step", partial(self._step, optimizer, Closures(optimizer)))
         if scaler is not None:
             self._patch(scaler, "step", self._scaler_step)
 
@@ -119,19 +121,33 @@ class GuardCallback(Guard):
             return
         self._patches, self._optimizers = None, []
         try:
-            if engine.alone:
-                engine.settle()
+            if engine.alone and outcome != "finished":
+                with suppress(Exception):  # the first error is the one to rise
+                    engine.settle()
         finally:
             patches.close()
             engine.finish(outcome)
             engine.release()
+            self._let_interrupts_in()
 
     def _finish(self) -> None:
         """Collective. At the proper end of a run."""
-        self._engine.ensure_finite()
-        if not self._engine.alone:
-            self._engine.settle()
+        self._engine.settle()
         self._end("finished")
+
+    def _hold_interrupts(self) -> None:
+        """From the backward pass to the end of the step, for a handler that saves.
+
+        Its barrier would otherwise meet the guard's collective on a rank that is a little ahead.
+        """
+        if self._held is None and not (self._engine.alone or self._engine.replaying):
+            self._held = Held()
+            self._held.__enter__()
+
+    def _let_interrupts_in(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            held.__exit__()
 
     def _patch(self, owner: Any, name: str, replacement: Method) -> None:
         assert self._patches is not None
@@ -142,14 +158,19 @@ class GuardCallback(Guard):
         return next((i for i, known in enumerate(self._optimizers) if known is optimizer), None)
 
     def _step(
-        self, optimizer: Optimizer, original: Method, closure: Closure | None = None, **kwargs: Any
+        self,
+        optimizer: Optimizer,
+        closures: Closures,
+        original: Method,
+        closure: Closure | None = None,
+        **kwargs: Any,
     ) -> Any:
         result, arguments = None, {} if closure is None else {"closure": closure}
         if (index := self._index(optimizer)) is None:
             return original(**arguments, **kwargs)
         if closure is not None:
-            result = with_grad(closure)
-            arguments["closure"] = answering_once(result, closure)
+            how = partial(with_grad, closure), self._closure_makes_gradient
+            result, arguments["closure"] = closures.prepare(self._engine, closure, *how)
         self._stepped = True
         self._run(index, partial(original, **arguments, **kwargs))
         return result
@@ -168,15 +189,10 @@ class GuardCallback(Guard):
         self._engine.run(index, update, scaling)
 
 
-def with_grad(closure: Closure) -> Any:
-    with torch.enable_grad():
-        return closure()
-
-
-def answering_once(result: Any, closure: Closure) -> Closure:
-    """For a closure that has just run: gives that result first, and then runs as before."""
-    first = [result]
-    return lambda: first.pop() if first else closure()
+def preceded_by(first: Closure, original: Method, *args: Any, **kwargs: Any) -> Any:
+    """For `patch`, with `first` bound."""
+    first()
+    return original(*args, **kwargs)
 
 
 def collecting(errors: list[Exception]) -> Method:

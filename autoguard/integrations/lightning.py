@@ -21,7 +21,7 @@ from autoguard import upstream
 from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.config import GuardConfig
 from autoguard.engine import startup
-from autoguard.integrations.base import GuardCallback, Method, collecting, patch
+from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
 from autoguard.record.types import Decision
 
 logger = logging.getLogger("autoguard")
@@ -66,7 +66,6 @@ class AutoGuard(GuardCallback, Callback):
     ) -> None:
         super().__init__(config, log_path, on_decision)
         self._trainer: Any = None
-        self._validation: ExitStack | None = None
         self._clips_by_hand = self._repeatable = self._resumed = False
         self._logged_decision: Decision | None = None
         self._logged_step = -1
@@ -104,16 +103,19 @@ class AutoGuard(GuardCallback, Callback):
         self._patch(plugin, "clip_grad_by_norm", self._clip_by_norm)
         self._patch(plugin, "clip_grad_by_value", self._clip_otherwise)
         # Hooks would be too late: by then other callbacks may have put the weights elsewhere.
-        self._patch(trainer, "save_checkpoint", self._save_checkpoint)
-        self._patch(*upstream.end_of_training(trainer), self._end_of_training)
+        self._patch(trainer, "save_checkpoint", self._after(engine.ensure_finite))
+        self._patch(*upstream.end_of_training(trainer), self._after(self._finish))
         for index, callback in enumerate(_callbacks(trainer)):
             if (model := upstream.averaged_model(callback)) is not None:
                 name = f"{type(callback).__name__} {index}"
                 engine.register_state(name, _Average(callback, model))
             if callable(getattr(callback, "apply_pruning", None)):
-                self._patch(callback, "apply_pruning", self._prune)
+                self._patch(
+                    callback, "apply_pruning", self._after(partial(self.expect_change, "pruning"))
+                )
         # Such a step fetches its own batches, and a manual one has updated by the time it returns.
         fetches = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
+        self._closure_makes_gradient = pl_module.automatic_optimization
         self._repeatable = pl_module.automatic_optimization and not fetches
 
     def on_train_batch_start(
@@ -135,6 +137,7 @@ class AutoGuard(GuardCallback, Callback):
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor
     ) -> None:
+        self._hold_interrupts()
         if loss.numel() != 1:  # a manual backward pass from a vector, with its own gradient
             return
         # Lightning has divided the loss for accumulation, and multiplied it by the loss scale.
@@ -154,6 +157,7 @@ class AutoGuard(GuardCallback, Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
     ) -> None:
+        self._let_interrupts_in()
         if self._engine.step == self._logged_step:  # gradients are accumulating
             return
         self._logged_step = self._engine.step
@@ -169,13 +173,7 @@ class AutoGuard(GuardCallback, Callback):
                 sink.log_metrics({**self._engine.metrics(), **marks}, step=axis)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._validation = ExitStack()
-        self._validation.enter_context(self._engine.trusted_state(for_validation=True))
-
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        validation, self._validation = self._validation, None
-        if validation is not None:
-            validation.close()
+        self._engine.ensure_finite()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._finish()
@@ -184,7 +182,6 @@ class AutoGuard(GuardCallback, Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
     ) -> None:
         self._end("interrupted")
-        self.on_validation_end(trainer, pl_module)
 
     def state_dict(self) -> dict[str, Any]:
         return self._engine.state_dict()
@@ -228,18 +225,8 @@ class AutoGuard(GuardCallback, Callback):
             self._engine.before_clipping(index, final=True)
         original(optimizer, clip_val)
 
-    def _save_checkpoint(self, original: Method, *args: Any, **kwargs: Any) -> None:
-        with self._engine.trusted_state() if self._active else ExitStack():
-            original(*args, **kwargs)
-
-    def _end_of_training(self, original: Method) -> None:
-        if self._active:
-            self._finish()
-        original()
-
-    def _prune(self, original: Method, *args: Any, **kwargs: Any) -> None:
-        self.expect_change("pruning")
-        original(*args, **kwargs)
+    def _after(self, first: Callable[[], Any]) -> Method:
+        return partial(preceded_by, lambda: self._active and first())
 
     def _new_actions(self) -> list[str]:
         decisions, last = self._engine.decisions, self._logged_decision
@@ -274,7 +261,7 @@ def _loss_in_silence(module: Any, training_step: Method, args: Any, kwargs: Any)
         stack.callback(setattr, trainer, "loggers", loggers)
         stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
         trainer.loggers = [dummy] * len(loggers)
-        output = training_step(*args, **kwargs)
+        output = training_step(*copy_containers(args), **kwargs)
     return output if output is None or isinstance(output, Tensor) else output["loss"]
 
 

@@ -1,29 +1,25 @@
 """The guard for a plain training loop."""
 
-import atexit
 import copy
 import os
-import sys
 import warnings
-import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from autoguard import upstream
 from autoguard.act.comparison import Recompute
 from autoguard.act.scale import Scaling
 from autoguard.config import GuardConfig, as_config
-from autoguard.diagnose.probe import Hook
 from autoguard.engine import startup
+from autoguard.engine.checkpoint import StatefulFloat
 from autoguard.engine.core import Engine
-from autoguard.integrations.base import Closure, Guard, answering_once, with_grad
+from autoguard.integrations.base import Guard
+from autoguard.integrations.closures import Closure, Closures, with_grad
 from autoguard.measure import gradients
 from autoguard.record.types import Decision
 
@@ -41,14 +37,11 @@ class GuardedOptimizer(Guard, Optimizer):
         config: The settings. The defaults suit most runs.
         log_path: The file that decisions are appended to. Without it, none is written.
         on_decision: Called with each `Decision`, on every rank.
-        scaler: The run's `GradScaler`, so that the guard can keep its scale usable.
+        scaler: The run's `GradScaler`. Without it, the guard finds it at the first step.
         share_with: Another wrapper, whose guard, settings and log this one joins. The two then
             roll back together, as the networks of a GAN must.
         process_group: The ranks that train this model, if not all of them do.
     """
-
-    # A GradScaler then calls `step` on an overflow too, so that the guard sees a NaN loss.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -79,13 +72,12 @@ class GuardedOptimizer(Guard, Optimizer):
         engine.use_scaler(scaler or engine.scaler)
         self._inner, self._engine = optimizer, engine
         self._index = engine.attach(optimizer, model)
-        self._loop: _Loop = _Loop(engine) if share_with is None else share_with._loop
+        self._closures = Closures(optimizer)
+        engine.use_wrapper(optimizer, self)
         if model is None:
             engine.warn_once(
                 "no model given", "buffers are not restored, and a diagnosis cannot name a module"
             )
-        else:
-            self._loop.models.append(model)
 
     def observe(self, loss: Tensor | float, recompute: Closure | None = None) -> None:
         """Gives the loss before `step`. Several calls, one for each micro-batch, are averaged.
@@ -106,14 +98,14 @@ class GuardedOptimizer(Guard, Optimizer):
 
     @torch.compiler.disable
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clips as `torch.nn.utils.clip_grad_norm_` does, and shows the guard the norm before.
+        """Clips as `torch.nn.utils.clip_grad_norm_` does, unscaling first if there is a scaler.
 
-        Call it after the last backward pass of the step. It returns that norm.
+        Call it after the last backward pass of the step. It returns the norm from before.
         """
         # The scaler knows an optimizer by its identity, and under Fabric `self` is a stand-in.
-        if self._engine.is_scaled(upstream.unwrap(self)):
+        if self._engine.is_scaled(self._inner):
             self._engine.scaler.unscale_(upstream.unwrap(self))
-        return self._engine.clip(self._index, max_norm)
+        return self._engine.clip(self._index, max_norm, in_models_order=True)
 
     def step(
         self,
@@ -140,9 +132,12 @@ class GuardedOptimizer(Guard, Optimizer):
             raise TypeError("pass the loss by keyword, as step(loss=loss), or pass a closure")
         again, result, arguments = _as_recompute(recompute), None, []
         if closure is not None:
-            again, own = None, again or Recompute(closure, has_backward=True)
-            result = self._engine.forward(partial(with_grad, closure), own, backward=True)
-            arguments.append(answering_once(result, closure))
+            again = again or Recompute(closure, has_backward=True)
+            evaluate = partial(
+                self._engine.forward, partial(with_grad, closure), again, False, True
+            )
+            result, answer = self._closures.prepare(self._engine, closure, evaluate)
+            again, arguments = None if result is not None else again, [answer]
         loss = result if loss is None and not self._engine.has_loss else loss
         returned = self._run(partial(self._inner.step, *arguments, **kwargs), loss, again)
         return result if returned is None else returned
@@ -158,14 +153,14 @@ class GuardedOptimizer(Guard, Optimizer):
         return self._engine.ensure_finite()
 
     def close(self) -> None:
-        """Ends the run: leaves the best weights in the model, and writes the summary.
+        """Ends the run: undoes damage that is proven or not finite, and writes the summary.
 
         Call it on every rank. It also frees the snapshots, which otherwise stay until collection.
         """
         try:
             self._engine.settle()
         finally:
-            self._loop.close("finished")
+            self._engine.finish()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._engine.gradients_cleared(self._index)
@@ -177,17 +172,33 @@ class GuardedOptimizer(Guard, Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key that a plain optimizer ignores."""
         engine = self._engine
-        # Of several ranks, often only one saves, and it cannot move weights without the others.
-        with engine.trusted_state() if engine.alone else ExitStack():
-            saved = self._inner.state_dict()
-            if engine.lending:
-                saved = copy.deepcopy(saved)
-            return {**saved, STATE_KEY: engine.state_dict()}
+        engine.before_lone_save()
+        saved = self._inner.state_dict()
+        saved = copy.deepcopy(saved) if engine.lending else saved
+        by_torch = upstream.module_of(next(upstream.callers())).startswith("torch.distributed.")
+        entry = engine.state_dict(with_snapshot=not by_torch)
+        if by_torch and engine.cut is not None:
+            StatefulFloat.hide(entry, saved.get("param_groups", ()))
+        return {**saved, STATE_KEY: entry}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a plain optimizer."""
-        self._engine.load_state_dict(state_dict.get(STATE_KEY))
-        self._inner.load_state_dict({k: v for k, v in state_dict.items() if k != STATE_KEY})
+        own = {key: value for key, value in state_dict.items() if key != STATE_KEY}
+        self._engine.load_state_dict(state_dict.get(STATE_KEY) or StatefulFloat.take_from(own))
+        self._inner.load_state_dict(own)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """A scaler must call `step` on an overflow too, so that the guard sees a NaN loss.
+
+        Other libraries read this mark to learn whether the optimizer is fused, and get the truth.
+        """
+        caller = next(upstream.callers())
+        if not upstream.module_of(caller).endswith("grad_scaler"):
+            return upstream.unscales_itself(self._inner)
+        self._engine.use_scaler(caller.f_locals.get("self", self._engine.scaler))
+        self._engine.use_wrapper(self._inner, self)
+        return True
 
     # Properties, because `load_state_dict` replaces these objects.
     param_groups = property(
@@ -212,7 +223,7 @@ class GuardedOptimizer(Guard, Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # Not `step`, which a scheduler may have bound to this very object.
-        return {name: vars(self)[name] for name in ("_inner", "_engine", "_index", "_loop")}
+        return {name: vars(self)[name] for name in ("_inner", "_engine", "_index", "_closures")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -220,10 +231,6 @@ class GuardedOptimizer(Guard, Optimizer):
     def _scaling(self) -> Scaling:
         engine = self._engine
         scaling = engine.scaling(self)
-        if scaling.active and engine.scaler is None:
-            engine.warn_once(
-                "no scaler given", "NaN losses can drive the loss scale down; pass scaler=scaler"
-            )
         if scaling.grad_scale is None:
             return scaling
         if engine.was_clipped(self._index):
@@ -233,14 +240,12 @@ class GuardedOptimizer(Guard, Optimizer):
             )
         if not upstream.is_flat_shard(gradients.parameters_of(self)[0]):
             return scaling
-        if engine.scaler is None:
-            raise RuntimeError("under FSDP, build the wrapper with scaler=scaler")
         engine.scaler.unscale_(self)  # only here does ShardedGradScaler share an overflow
         return Scaling(True, scaling.scale, None, scaling.found_inf)
 
     @torch.compiler.disable
     def _run(self, inner_step: Closure, loss: Any, again: Recompute | None) -> Any:
-        engine, returned = self._engine, [None]
+        engine, returned = self._engine, []
         engine.observe(loss, again, last=True)
         if engine.step == 1 and not engine.has_loss:
             engine.warn_once(
@@ -251,95 +256,12 @@ class GuardedOptimizer(Guard, Optimizer):
         scaling = self._scaling()
 
         def update() -> None:
-            returned[0] = scaling.pass_on(self._inner, inner_step)
+            returned.append(scaling.pass_on(self._inner, inner_step))
 
-        try:
-            engine.run(self._index, update, scaling)
-        finally:
-            self._loop.after_step()
-        return returned[0]
-
-
-class _Loop:
-    """Stands in for the hooks that a plain loop lacks: for a save, a validation and the end.
-
-    While a snapshot is better than the live weights, hooks on the models give it to `state_dict`
-    and to forward passes in evaluation mode. The summary is written when the last wrapper is
-    collected, or at exit. Not by `weakref.finalize`: that must hold the engine, and a model that
-    refers to the wrapper would then keep the snapshots alive for ever.
-    """
-
-    def __init__(self, engine: Engine, models: list[nn.Module] | None = None) -> None:
-        self.models = [] if models is None else models
-        self._engine = engine
-        self._pid = os.getpid()
-        self._handles: list[RemovableHandle] = []
-        self._forward_passes: list[ExitStack] = []
-        _living.add(self)
-
-    def after_step(self) -> None:
-        if not (self._engine.alone and self._engine.vouched() is not None):
-            self._remove_hooks()
-        elif not self._handles:
-            for model in self.models:
-                self._hook(model)
-
-    def close(self, outcome: str) -> None:
-        if os.getpid() != self._pid:  # a forked loader worker must not write a second summary
-            return
-        self._remove_hooks()
-        self._engine.reopen_log()  # the collector may have closed its file already
-        if self._engine.alone:
-            self._engine.settle()
-        self._engine.finish(outcome)
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
-            self.close("finished")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Loop, (self._engine, self.models)
-
-    def _hook(self, model: nn.Module) -> None:
-        if isinstance(model, torch.jit.ScriptModule):
-            return
-        self._handles.append(upstream.after_state_dict(model, Hook(self._mend_state_dict)))
-        if not upstream.is_compiled(model):
-            self._handles += [
-                model.register_forward_pre_hook(Hook(self._before_forward)),
-                model.register_forward_hook(Hook(self._after_forward), always_call=True),
-            ]
-
-    def _remove_hooks(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _mend_state_dict(self, _: str, model: nn.Module, saved: Any, prefix: str, __: Any) -> None:
-        with self._engine.trusted_weights() as changed:
-            for name, value in saved.items() if changed else ():
-                # These are views of the model's tensors. A Parameter was asked for as itself.
-                is_copy = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
-                if is_copy and name.startswith(prefix):
-                    saved[name] = value.clone()
-
-    def _before_forward(self, _: str, model: nn.Module, args: Any) -> None:
-        self._forward_passes.append(stack := ExitStack())
-        if not model.training and not torch.is_grad_enabled():
-            stack.enter_context(self._engine.trusted_weights(for_validation=True))
-
-    def _after_forward(self, *_: Any) -> None:
-        if self._forward_passes:
-            self._forward_passes.pop().close()
-
-
-_living: "weakref.WeakSet[_Loop]" = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    for loop in list(_living):
-        loop.close("interrupted" if crashed else "finished")
+        engine.run(self._index, update, scaling)
+        if not returned and scaling.found_inf and not upstream.unscales_itself(self._inner):
+            upstream.report_skip_to_accelerate()
+        return returned[0] if returned else None
 
 
 def _as_recompute(function: Any) -> Recompute | None:

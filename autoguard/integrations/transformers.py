@@ -1,22 +1,25 @@
 """The guard for the `Trainer` of Hugging Face transformers."""
 
 import copy
-import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autoguard import upstream
 from autoguard.act.comparison import Recompute, copy_containers
+from autoguard.act.salvage import write_whole
 from autoguard.config import GuardConfig
 from autoguard.diagnose.diagnosis import TrainingDiverged
 from autoguard.engine import startup
-from autoguard.integrations.base import Closure, GuardCallback, Method, collecting, patch
+from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
+from autoguard.integrations.closures import Closure
+from autoguard.record.format import OWN_FOLDER
 from autoguard.record.types import Decision
 
 try:
@@ -32,6 +35,7 @@ except ModuleNotFoundError as error:
 # Our entry in `trainer_state.json`. As an `ExportableState` the callback would be rebuilt without
 # its arguments, and would fail on a checkpoint that was made without it.
 STATE_KEY = "autoguard"
+SNAPSHOT_FILE = "autoguard-snapshot{}.pt"  # beside it, in an incident; for each rank if they differ
 STEP_IN_BACKWARD = ("lomo", "layerwise")  # endings of `TrainingArguments.optim`
 
 
@@ -40,8 +44,8 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
 
     Args:
         config: The settings. The defaults suit most runs.
-        log_path: The file that decisions are appended to. By default, `decisions.jsonl` in the
-            trainer's `output_dir`.
+        log_path: The file that decisions are appended to. By default, `_autoguard/decisions.jsonl`
+            in the trainer's `output_dir`, where `push_to_hub` does not look.
         on_decision: Called with each `Decision`, on every rank.
     """
 
@@ -56,6 +60,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         self._micro_batch: _MicroBatch | None = None  # None outside `training_step`
         self._window: list[_MicroBatch] = []
         self._shown_cut: float | None = None
+        self._samples = False  # it generates its batches, as trl's online trainers do
         self._accelerated: Any = None  # accelerate's wrapper of the optimizer
 
     def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -63,38 +68,44 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end("interrupted")  # the Trainer has no hook for an exception
-        trainer, engine = _calling_trainer(), self._engine
+        (trainer, resumed_from), engine = _calling_trainer(), self._engine
         _check(args)
         if sum(isinstance(c, AutoGuardCallback) for c in trainer.callback_handler.callbacks) > 1:
             raise ValueError("one AutoGuardCallback guards the run: remove the second")
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        self._begin([optimizer], trainer.model, args.output_dir, trainer.accelerator.scaler)
+        folder = Path(args.output_dir, OWN_FOLDER).absolute()
+        self._begin([optimizer], trainer.model, str(folder), trainer.accelerator.scaler)
         saved = state.stateful_callbacks.pop(STATE_KEY, {})
         # An unguarded run hands our entry on to its own checkpoints, where it is out of date.
         if saved.get("global_step") == state.global_step:
-            engine.load_state_dict(saved["guard"])
+            engine.load_state_dict({**saved["guard"], **_read_snapshot(resumed_from, args)})
         else:
             engine.new_optimizers()
-        engine.save_stops_with(partial(_save_at_stop, trainer))
+        # A log that the user has put among the uploaded files takes no batch there with it.
+        log = Path(engine.log_path or folder).resolve()
+        published = log.is_relative_to(Path(args.output_dir).resolve())
+        engine.save_stops_with(partial(_save_at_stop, trainer), folder if published else None)
+        finish = partial(self._ending_on_error, self._finish)  # before a reporter exports the model
         # The hooks give no loss, come after clipping, and come after a save or an evaluation.
         self._patch(trainer, "training_step", partial(self._training_step, trainer))
         self._patch(trainer, "compute_loss", partial(self._compute_loss, trainer))
-        self._patch(trainer.accelerator, "backward", partial(self._backward, trainer))
+        self._patch(trainer.accelerator, "backward", partial(preceded_by, self._hold_interrupts))
         self._patch(trainer, "log", self._log)
-        self._patch(trainer, "evaluate", self._evaluate)
+        self._patch(trainer, "evaluate", partial(preceded_by, engine.ensure_finite))
+        self._patch(trainer, "save_model", partial(preceded_by, engine.before_lone_save))
+        self._patch(trainer, upstream.BETWEEN_STEPS, self._ending_on_error)
+        self._patch(trainer.callback_handler, "on_train_end", partial(preceded_by, finish))
         self._patch(trainer, upstream.SAVE_CHECKPOINT, partial(self._save, trainer))
         upstream.look_up_step_again(trainer.optimizer)
-        self._accelerated = trainer.optimizer
+        self._accelerated, self._samples = trainer.optimizer, hasattr(trainer, "generation_config")
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loss, self._window = None, []
         self._engine.gradients_cleared(0)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        with self._ending_on_error():
-            self._finish()
+        if self._samples:  # from a NaN, that ends a GPU's work for good; and it takes far longer
+            self._ending_on_error(self._engine.ensure_finite)
 
     def _end(self, outcome: str) -> None:
         accelerated, self._accelerated = self._accelerated, None
@@ -103,10 +114,10 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         if accelerated is not None:
             upstream.look_up_step_again(accelerated)
 
-    @contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
+    def _ending_on_error(self, call: Method, *args: Any, **kwargs: Any) -> Any:
+        """For the calls of the Trainer's own loop, which catches nothing."""
         try:
-            yield
+            return call(*args, **kwargs)
         except BaseException:
             self._end("interrupted")
             raise
@@ -117,33 +128,41 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         self._engine.begin_batch(inputs, int(trainer.state.epoch or 0))
         if (cut := self._engine.cut) != self._shown_cut:
             self._show_cut(trainer, cut)
-        self._micro_batch = _MicroBatch(trainer, self._window)
+        batch = self._micro_batch = _MicroBatch(trainer, self._window)
         try:
-            with self._ending_on_error():
-                return original(model, inputs, *args, **kwargs)
+            step = partial(original, model, inputs, *args, **kwargs)
+            loss = self._ending_on_error(self._surviving, trainer, batch, step)
         finally:
             self._micro_batch = None
+        # Each micro-batch's loss comes weighted, by its tokens or evenly, so they are summed.
+        batch.share = share = loss.detach().float().mean()
+        self._loss = share if self._loss is None else self._loss + share
+        if trainer.accelerator.sync_gradients:
+            self._engine.before_clipping(0, final=False)
+        else:
+            self._let_interrupts_in()
+        return loss
+
+    def _surviving(self, trainer: Any, batch: "_MicroBatch", step: Closure) -> Any:
+        """A numerical error can come before `compute_loss` too, as the batch is generated."""
+        try:
+            return step()
+        except Exception as error:
+            if batch.compute is not None or (loss := self._engine.stand_in(error)) is None:
+                raise
+        trainer.accelerator.backward(loss)
+        return loss.detach()
 
     def _compute_loss(self, trainer: Any, original: Method, *args: Any, **kwargs: Any) -> Any:
         compute, batch = partial(original, *args, **kwargs), self._micro_batch
         if batch is None or batch.compute is not None or kwargs.get("return_outputs"):
             return compute()
         kept = copy_containers((args, kwargs))
-        batch.compute = partial(original, *kept[0], **kept[1])
+        batch.compute = partial(_call_on_copy, original, kept)
         self._window.append(batch)
         loss = self._engine.forward(compute, Recompute(batch.again, (trainer, *kept)))
         batch.computed = loss.detach() if isinstance(loss, Tensor) else None
         return loss
-
-    def _backward(self, trainer: Any, original: Method, loss: Tensor, **kwargs: Any) -> None:
-        original(loss, **kwargs)
-        # Each micro-batch's loss comes weighted, by its tokens or evenly, so they are summed.
-        share = loss.detach().float() / trainer.accelerator.gradient_accumulation_steps
-        self._loss = share if self._loss is None else self._loss + share
-        if self._micro_batch is not None:
-            self._micro_batch.share = share
-        if trainer.accelerator.sync_gradients:
-            self._engine.before_clipping(0, final=False)
 
     def _scaler_step(self, original: Method, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         scaler = self._engine.scaler
@@ -155,16 +174,16 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
 
     def _run(self, index: int, update: Closure) -> None:
         self._engine.observe(self._loss, last=True)
-        with self._ending_on_error():
-            super()._run(index, update)
+        self._ending_on_error(super()._run, index, update)
         self._window.clear()
         self._loss = None
+        self._let_interrupts_in()
 
     def _log(self, original: Method, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         """`on_log` would be too late for the history, and for the reporters ahead of us."""
         if not self._engine.replaying:
-            metrics = self._engine.metrics() if "loss" in logs else {}
-            original({**logs, **metrics}, *args, **kwargs)
+            logs.update(self._engine.metrics() if "loss" in logs else {})  # callers read it back
+            original(logs, *args, **kwargs)
 
     def _show_cut(self, trainer: Any, cut: float | None) -> None:
         self._shown_cut = cut
@@ -173,15 +192,15 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
             if hasattr(bar, "set_postfix_str"):
                 bar.set_postfix_str("" if cut is None else f"autoguard/lr_cut={cut:.3g}")
 
-    def _evaluate(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        with self._ending_on_error(), self._engine.trusted_state(for_validation=True):
-            return original(*args, **kwargs)
-
     def _save(self, trainer: Any, original: Method, *args: Any, **kwargs: Any) -> None:
-        with self._ending_on_error(), self._engine.trusted_state():
-            entry = {"global_step": trainer.state.global_step, "guard": self._engine.state_dict()}
-            trainer.state.stateful_callbacks[STATE_KEY] = entry
-            original(*args, **kwargs)
+        self._engine.ensure_finite()
+        guard, step = self._engine.state_dict(), trainer.state.global_step
+        snapshot = guard.pop("snapshot", None)
+        trainer.state.stateful_callbacks[STATE_KEY] = {"global_step": step, "guard": guard}
+        original(*args, **kwargs)
+        folder = Path(trainer.args.output_dir, f"checkpoint-{step}")
+        if snapshot and (snapshot["owner"] or trainer.args.should_save) and folder.is_dir():
+            write_whole(snapshot, folder / SNAPSHOT_FILE.format(snapshot["owner"] or ""))
 
 
 class _MicroBatch:
@@ -215,16 +234,27 @@ def _check(args: Any) -> None:
         startup.refuse(startup.IN_BACKWARD)
 
 
-def _calling_trainer() -> Any:
-    """A callback is never handed its trainer, and nothing that it is handed leads there."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), Trainer):
-            return caller
-        frame = frame.f_back
-    raise RuntimeError(
-        "AutoGuardCallback works only in a transformers.Trainer: elsewhere, use GuardedOptimizer"
-    )
+def _call_on_copy(function: Method, kept: Any) -> Any:
+    args, kwargs = copy_containers(kept)
+    return function(*args, **kwargs)
+
+
+def _calling_trainer() -> tuple[Any, Any]:
+    """And the checkpoint that it resumes from. A callback is handed neither."""
+    scopes = [frame.f_locals for frame in upstream.callers()]
+    if not (scopes := [scope for scope in scopes if isinstance(scope.get("self"), Trainer)]):
+        raise RuntimeError(
+            "AutoGuardCallback needs a transformers.Trainer: elsewhere, use GuardedOptimizer"
+        )
+    folders = (scope.get("resume_from_checkpoint") for scope in scopes)
+    return scopes[0]["self"], next((f for f in folders if isinstance(f, str | Path)), None)
+
+
+def _read_snapshot(folder: Any, args: Any) -> dict[str, Any]:
+    for owner in (f"rank{args.process_index}of{args.world_size}", "") if folder else ():
+        if (path := Path(folder, SNAPSHOT_FILE.format(owner))).is_file():
+            return {"snapshot": torch.load(path, map_location="cpu", weights_only=True)}
+    return {}
 
 
 def _save_at_stop(trainer: Any, folder: Path) -> Path:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoguard import upstream
 from autoguard.measure import gradients
 from autoguard.measure.ranks import Ranks
-from autoguard.measure.shards import is_dtensor, local
+from autoguard.measure.shards import is_dtensor, is_sharded, local
 
 MATRICES = 6  # in a sample of the update, spread over the depth of the model
 VALUES = 512  # spread over each matrix
@@ -32,7 +31,8 @@ class Reading:
     scale: float | None
     rates: list[float]
     state_screen: float
-    snapshot_lost: bool
+    has_news: bool  # some rank has something to tell the others
+    totals: list[float]  # whatever else was to be summed over the ranks
     screened_update: bool
     own_loss: float | None
     own_norm: float | None
@@ -56,7 +56,6 @@ class Meter:
     # The size of the weights, if it was measured; non-finite when the state needs a closer look.
     state_screen: Scalar = 0.0
     screened_update: bool = False  # the screen ran straight after an update
-    snapshot_lost: bool = False
     # For each list of parameters, by its first, its length, its dtype and its place.
     _quick_norms: dict[tuple[Any, ...], gradients.Norm | None] = field(default_factory=dict)
 
@@ -64,10 +63,6 @@ class Meter:
         """The `last` is read at once. Others are copied, as a CUDA graph reuses its tensor."""
         loss = _as_scalar(loss)
         self.losses.append(loss if last or isinstance(loss, float) else loss.clone())
-
-    def forget(self, index: int) -> None:
-        self.losses.clear()
-        self.early_norms.pop(index, None)
 
     def own_norm(self, params: Sequence[Tensor]) -> Tensor | None:
         if self.ranks.size == 1 and params:
@@ -100,8 +95,8 @@ class Meter:
     def clip(self, index: int, params: Sequence[Tensor], max_norm: float) -> Tensor:
         """The user's clipping. Where torch's own function works it runs, for the same bits."""
         grads = [grad for param in params if (grad := param.grad) is not None]
-        flat = any(map(upstream.is_flat_shard, params))
-        if not flat and all(type(grad) is Tensor and not grad.is_sparse for grad in grads):
+        sharded = is_sharded(params)  # not by the gradients, which may differ from rank to rank
+        if not sharded and not any(grad.is_sparse for grad in grads):
             norm = torch.nn.utils.clip_grad_norm_(params, max_norm)
             if grads:
                 self.note_early(index, norm.float() / self.ranks.size**0.5, final=True)
@@ -109,36 +104,51 @@ class Meter:
         own = self.own_norm(params)
         if own is not None:
             self.note_early(index, own, final=True)
-        if (
-            not flat
-            and len({getattr(grad, "device_mesh", None) for grad in grads}) == 1
-            and is_dtensor(grads[0])
-        ):
+        meshes = {getattr(param, "device_mesh", None) for param in params if param.requires_grad}
+        if sharded and len(meshes) == 1 and None not in meshes:
             return torch.nn.utils.clip_grad_norm_(params, max_norm)
-        norm = self.whole_norm(params).float()
+        norm = self.whole_norm(params) if sharded or own is None else own * self.ranks.size**0.5
+        norm = norm.float()
         gradients.multiply(params, (max_norm / (norm + 1e-6)).clamp(max=1.0))
         return norm
+
+    def true_norm(
+        self, index: int, params: Sequence[Tensor], carried: Tensor | None, factor: Tensor | None
+    ) -> Tensor | None:
+        """This rank's share of one optimizer's norm, without the loss scale and before any clip.
+
+        Args:
+            index: The optimizer's.
+            params: Its own.
+            carried: The loss scale, if the gradients still carry it.
+            factor: By how much they were shrunk, which counts only if no norm was noted before.
+        """
+        early, final = self.early_norms.pop(index, (None, False))
+        if final or (now := self.own_norm(params)) is None:
+            return early
+        now = now if carried is None else now / carried.to(now.device).reshape(())
+        if early is not None:
+            return torch.maximum(early, now)
+        return now if factor is None else now * factor.to(now.device)
 
     def read(
         self,
         index: int,
-        params: Sequence[Tensor],
+        norm: Tensor | None,
         rates: Sequence[Scalar],
-        scale: Tensor | None,
-        scaled: bool,
+        scale: Tensor | None = None,
+        has_news: bool = False,
+        totals: Sequence[Scalar] = (),
     ) -> Reading:
-        """Collective. `scaled` says that the gradients still carry the loss scale."""
-        norm, final = self.early_norms.pop(index, (None, False))
-        if not final and (now := self.own_norm(params)) is not None:
-            now = now / scale.to(now.device).reshape(()) if scaled and scale is not None else now
-            norm = now if norm is None else torch.maximum(norm, now)
+        """Collective. The rates are the first rank's, and the totals are summed over all."""
+        rates = [rate.reshape(()) if isinstance(rate, Tensor) else rate for rate in rates]
         loss = _mean(self.losses) if self.losses else None
         known = [loss, norm, None if scale is None else scale.reshape(())]
         sizes = self.update_sizes.pop(index, [])
-        flags = [self.state_screen, float(self.snapshot_lost)]
+        flags = [self.state_screen, float(has_news), *totals]
         self.losses.clear()
         screened = self.screened_update
-        self.state_screen, self.snapshot_lost, self.screened_update = 0.0, False, False
+        self.state_screen, self.screened_update = 0.0, False
         if self.ranks.size == 1:
             known += sizes
             values = _read([*known, *flags, *rates])
@@ -148,9 +158,9 @@ class Meter:
             values, own = self._reduce(known, flags, rates)
         count = len(known)
         size, weight = _typical(values[3:count]) if count > 3 else (None, None)
-        screen, lost, *shared = values[count:]
-        measured = values[0], values[1], size, values[2], shared
-        return Reading(*measured, screen, lost > 0, screened, own[0], own[1], weight)
+        screen, news, *sums = values[count : count + len(flags)]
+        measured = values[0], values[1], size, values[2], values[count + len(flags) :]
+        return Reading(*measured, screen, news > 0, sums, screened, own[0], own[1], weight)
 
     def _reduce(
         self, known: list[Any], flags: list[Scalar], rates: Sequence[Scalar]

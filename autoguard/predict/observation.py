@@ -1,8 +1,8 @@
 """What the float side of the guard knows of one step."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -15,6 +15,7 @@ class Observation:
         grad_norm: Unscaled and before clipping. None only in the replay of a log without it.
         rates: The scheduled learning rate of each parameter group.
         optimizer: The index of the one that is stepping.
+        partners: The rates of the others that step on the same backward pass, by their index.
         has_scheduler: A scheduler sets its rates, so a sudden drop is no correction by hand.
         proportional: Its updates grow with the gradient, as SGD's do and Adam's do not.
         has_momentum: Each of its updates goes on in the direction of the last.
@@ -23,7 +24,7 @@ class Observation:
         weight_size: The size of that sample of the weights.
         weight_norm: The size of all the weights, at the steps where the state was checked.
         regrouped: Parameters were added or unfrozen, so the norm may settle at a new level.
-        edited: Something other than the optimizer has written to the weights since the last step.
+        edited: The user has edited the model since the last step.
         can_compare: This batch can be evaluated again, on other weights.
         origin: The cause that an inspection found for a non-finite value.
         corrupt: The weights or the optimizer state hold a non-finite value.
@@ -34,6 +35,7 @@ class Observation:
     grad_norm: float | None
     rates: Sequence[float] = ()
     optimizer: int = 0
+    partners: Mapping[int, Sequence[float]] = field(default_factory=dict)
     has_scheduler: bool = False
     proportional: bool = False
     has_momentum: bool = True

@@ -141,9 +141,6 @@ class Predictor:
         """The weights were changed on purpose, so their first size and updates are no measure."""
         self.mobility, self.first_mobility, self.first_size, self.growth = [], 0.0, 0.0, 1.0
 
-    def forget_losses(self) -> None:
-        self.losses = []
-
     def forget_levels(self, accepted: float = 0.0) -> None:
         """Whatever comes next is normal. A loss of `accepted` will never be absurd again."""
         self.accepted = max(self.accepted, abs(accepted))

@@ -7,6 +7,7 @@ from typing import Any
 
 VERSION = 1
 DEFAULT_NAME = "decisions.jsonl"
+OWN_FOLDER = "_autoguard"  # an upload to the Hub leaves out a name that begins with an underscore
 
 # The writer follows a cut line with one of these, which is how a reader tells a cut from damage.
 RESUMING_KINDS = ("start", "gap")

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from autoguard.record.format import (
     DEFAULT_NAME,
+    OWN_FOLDER,
     RESUMING_KINDS,
     VERSION,
     LogError,
@@ -127,8 +128,9 @@ def find_logs(path: str | os.PathLike[str], run_id: str | None = None) -> list[P
         raise LogError(f"{given}: no such file or folder; give a log or the folder of a run")
     if not given.is_dir():
         return [given]
-    if (given / DEFAULT_NAME).is_file():
-        return [given / DEFAULT_NAME]
+    places = given / DEFAULT_NAME, given / OWN_FOLDER / DEFAULT_NAME
+    if own := [log for log in places if log.is_file()]:
+        return own
     runs = _runs_below(given)
     if not runs:
         raise LogError(
@@ -152,7 +154,8 @@ def find_logs(path: str | os.PathLike[str], run_id: str | None = None) -> list[P
 
 def _runs_below(folder: Path) -> dict[str, list[Path]]:
     """Group the logs by the run that they continue. Runs and their logs come oldest first."""
-    patterns = ("*/" * depth + DEFAULT_NAME for depth in range(1, SEARCH_DEPTH + 1))
+    names = DEFAULT_NAME, f"{OWN_FOLDER}/{DEFAULT_NAME}"
+    patterns = ("*/" * depth + name for depth in range(1, SEARCH_DEPTH + 1) for name in names)
     # By the real path, so that a link such as `latest` does not count twice.
     logs = {log.resolve(): log for pattern in patterns for log in folder.glob(pattern)}
     starts = [(_last_start(log), log) for log in logs.values()]

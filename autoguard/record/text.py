@@ -36,3 +36,9 @@ def plain(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{key} = {text}" for key, item in value.items() if (text := plain(item)))
     return "" if value is None else str(value)
+
+
+def describe_error(error: BaseException) -> str:
+    """One line, without the tensor that such messages often go on to print."""
+    words = str(error).strip().partition("\n")[0][:200].rstrip(": ")
+    return f"{type(error).__name__}: {words}" if words else type(error).__name__

@@ -130,7 +130,7 @@ def test_a_snapshot_that_cannot_be_completed_is_never_restored(job, monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, range(1, 1000))
         store.take(2)
-    assert store.lost == {2}
+    assert store.lost.keys() == {2}
     with pytest.raises(KeyError, match="snapshot 2"):
         store.restore(2)
 
@@ -187,7 +187,7 @@ def test_a_forked_process_does_not_trust_the_snapshots(job, monkeypatch):
     store, _ = make_store(*job)
     monkeypatch.setattr(os, "getpid", lambda: -1)
     store.finish()
-    assert (store.lost, store.nbytes) == ({1}, 0)
+    assert (set(store.lost), store.nbytes) == ({1}, 0)
 
 
 def test_the_description_is_of_what_is_reserved():
@@ -226,7 +226,7 @@ def test_with_no_memory_the_guard_still_skips_and_says_what_is_lost(by, monkeypa
     model, optimizer = guarded(0 if by == "budget" else None)
     train(model, optimizer, range(30), nan_at=[20])
     assert actions(optimizer) == [(0, "warn"), (20, "skip")]
-    assert "no rollback" in optimizer.decisions[0].message
+    assert {"budget": "no rollback", "allocator": "no room"}[by] in optimizer.decisions[0].message
     spoil(model)
     with pytest.raises(TrainingDiverged, match="no snapshot"):
         train(model, optimizer, range(1))

@@ -171,7 +171,7 @@ def test_an_old_cut_is_forgiven():
 def test_a_finite_run_is_never_stopped_and_ends_on_its_best_weights():
     run = simulate(damage(300), config={"max_rollbacks": 0})
     assert run.stop is None and "stood_down" in [decision.reason for decision in run.decisions]
-    run.carry_out(run.policy.finish(run.step))
+    run.carry_out(run.policy.finish(run.step, touched=False))
     assert run.weights.damage == 0
 
 

@@ -86,6 +86,7 @@ class Inspected:
         norm = math.hypot(*(p.grad.double().norm() for p in params if p.grad is not None))
         reading = SimpleNamespace(loss=loss.item(), own_loss=loss.item(), grad_norm=norm)
         reading.state_suspect, reading.screened_update, reading.scale = suspect, False, None
+        reading.has_news = inspector.has_news
         self.alerts += [(self.steps, alert) for alert in inspector.check(0, reading, ranks)]
         if suspect:
             self.state.buffers.restore(only_spoiled=True)

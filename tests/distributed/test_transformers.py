@@ -32,7 +32,7 @@ def test_a_nan_loss_on_one_rank_is_skipped_by_all(tmp_path):
     trainer = build(tmp_path, guard, factors={5: math.nan if dist.get_rank() else 1}, **DDP)
     trainer.train()
     assert agreed(guard.decisions) == [(5, "skip", 1)]
-    assert [d.rank for d in read_log(tmp_path / "decisions.jsonl")] == [1]
+    assert [d.rank for d in read_log(tmp_path)] == [1]
     assert_same(*gather(trainer.model.state_dict()))
     norms = history(trainer, "grad_norm")[:5]
     assert history(trainer, "autoguard/grad_norm")[:5] == pytest.approx(norms, rel=1e-4)

@@ -1,4 +1,4 @@
-"""Whatever leaves the guard is its best state, and whatever breaks into a step leaves it whole."""
+"""Whatever breaks into a step leaves it whole."""
 
 import copy
 import math
@@ -43,7 +43,6 @@ from tests.helpers import (
     spoil,
     state,
     train,
-    vouching_for_the_start,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -78,78 +77,6 @@ def handling(number, handler):
         yield
     finally:
         signal.signal(number, before)
-
-
-def test_a_plain_loop_saves_and_validates_the_vouched_state_and_trains_on_unchanged():
-    (model, optimizer), (twin, twins) = build(), build()
-    start = make_model().eval()
-    with vouching_for_the_start():
-        train(model, optimizer, range(5))
-        saved = model.state_dict(), optimizer.state_dict()
-        with torch.no_grad():
-            assert loss_on(model.eval(), 0) == loss_on(start, 0)
-        with optimizer.trusted_state():
-            assert same(weights(model), weights(start))
-        train(model.train(), optimizer, range(5, 8))
-    train(model, optimizer, range(8, 9))
-    train(twin, twins, range(9))
-    assert same(saved[0]["0.weight"], start[0].weight) and not saved[1]["state"]
-    assert same(state(model, optimizer), state(twin, twins))
-    assert not upstream.pre_hooks(model)
-
-
-def test_weights_that_the_user_has_loaded_are_not_replaced():
-    model, optimizer = build()
-    with vouching_for_the_start():
-        train(model, optimizer, range(5))
-        with torch.no_grad():
-            model[0].weight.fill_(7.0)
-        assert model.state_dict()["0.weight"].eq(7).all()
-
-
-class Validated(Module):
-    def val_dataloader(self):
-        return range(1)
-
-    def validation_step(self, _):
-        self.job().validated.append(weights(self.model))
-
-
-def test_lightning_saves_and_validates_the_vouched_state_and_trains_on_unchanged(tmp_path):
-    def run(*guard):
-        job = Job(6, keep_history=False)
-        job.validated = []
-        saver = callbacks.ModelCheckpoint(tmp_path / str(len(guard)), save_top_k=-1)
-        options = {"val_check_interval": 3, "enable_checkpointing": True}
-        make_trainer(tmp_path, *guard, saver, num_sanity_val_steps=0, **options).fit(Validated(job))
-        return job
-
-    with vouching_for_the_start():
-        job = run(AutoGuard())
-    start, files = weights(make_model()), list(tmp_path.glob("1/*.ckpt"))
-    assert same(job.validated, [start, start]) and len(files) == 2
-    for file in files:
-        assert same(torch.load(file, weights_only=True)["state_dict"]["model.0.weight"], start[0])
-    plain = run()
-    assert same(state(job.model, job.inner), state(plain.model, plain.inner))
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_save_or_an_end_anywhere_in_an_incident_has_sound_weights(recompute):
-    def step(model, optimizer, index):
-        optimizer.zero_grad()
-        (loss := loss_on(model, index)).backward()
-        optimizer.step(loss=loss, recompute=partial(loss_on, model, index) if recompute else None)
-
-    for length in range(2, 7):
-        model, optimizer = build()
-        for index in range(40 + length):
-            if index == 40:
-                model[3].weight.data.fill_(5.0)
-            step(model, optimizer, index)
-        resumed = resume(save(model, optimizer))
-        optimizer.close()
-        assert loss_on(model, 0) < 2 and loss_on(resumed[0], 0) < 2
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
@@ -274,7 +201,7 @@ def test_exceptions_at_random_operations_never_cost_the_rollback(seed):
         with suppress(KeyboardInterrupt), Raising(count, KeyboardInterrupt):
             optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
     train(model, optimizer, range(100, 110))
-    assert finite(state(model, optimizer)) and loss_on(model, 0) < 2
+    assert finite(state(model, optimizer)) and loss_on(model, 0) < 2, actions(optimizer)
     assert not {"internal_error", "snapshot_memory"} & {d.reason for d in optimizer.decisions}
 
 
@@ -371,7 +298,7 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
         (Snapshots, "reserve"),
         (Policy, "decide"),
         (Recorder, "measure"),
-        (upstream, "total_version"),
+        (upstream, "addresses"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

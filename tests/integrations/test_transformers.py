@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, read_log, read_metrics
-from tests.helpers import comparing, vouching_for_the_start
+from tests.helpers import comparing, finite, first, in_step, vouching_for_the_start
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
 
 from accelerate.state import AcceleratorState  # noqa: E402
+from huggingface_hub.utils import filter_repo_objects  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
 from autoguard import AutoGuardCallback  # noqa: E402
@@ -141,7 +142,7 @@ def test_idle_is_identical_and_reads_the_true_loss_and_norm(tmp_path, name):
     assert len(norms) == 12 or (OLD_TRANSFORMERS and name == "no clipping")
     for seen, true in zip(history(guarded, "autoguard/grad_norm"), norms, strict=False):
         assert seen == pytest.approx(true, rel=1e-4) or not math.isfinite(seen + true)
-    rows = read_metrics(tmp_path / "decisions.jsonl")
+    rows = read_metrics(tmp_path)
     assert rows
     close = {"abs": 1e-4} if OLD_TRANSFORMERS else {"rel": 1e-5}
     assert [row.loss for row in rows] == pytest.approx([losses[row.step] for row in rows], **close)
@@ -158,7 +159,7 @@ def test_a_nan_loss_is_a_real_skip(tmp_path, name, optim):
     trainer.train()
     assert actions(guard) == [(5, "skip")]
     assert heard == guard.decisions
-    assert [d.action for d in read_log(tmp_path / "decisions.jsonl")] == ["skip"]
+    assert [d.action for d in read_log(tmp_path)] == ["skip"]
     assert_same(kept[0], kept[1])
     assert not torch.equal(kept[1]["classifier.weight"], kept[2]["classifier.weight"])
     assert history(trainer, "autoguard/skipped_steps")[-1] == 1
@@ -177,26 +178,102 @@ def test_a_comparison_gives_the_steps_own_loss_and_leaves_no_trace(tmp_path, nam
     assert live == pytest.approx(loss, rel=0.02) and old != live  # the dropout is another
 
 
-def test_saves_and_evaluations_get_the_vouched_state(tmp_path):
-    settings = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
-    plain = build(tmp_path / "plain", **settings)
-    plain.train()
-    trainer = build(tmp_path, AutoGuardCallback(), **settings)
-    trainer.eval_dataset, start = trainer.train_dataset[:8], copy_of(trainer.model)
-    losses, rng = [], torch.get_rng_state()
-
-    def evaluate(_):
-        with torch.random.fork_rng():
-            losses.append(trainer.evaluate()["eval_loss"])
-
-    evaluate(None)
-    torch.set_rng_state(rng)
-    trainer.add_callback(At(3, evaluate))
-    with vouching_for_the_start():
+def test_saves_and_evaluations_get_the_live_state_even_if_another_is_better(tmp_path):
+    def run(folder, *guard):
+        settings = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+        trainer, results = build(folder, *guard, **settings), []
+        trainer.add_callback(
+            At(3, lambda _: results.append(trainer.evaluate(trainer.train_dataset[:8])))
+        )
         trainer.train()
-    assert_same(load_file(tmp_path / "checkpoint-2" / "model.safetensors"), start)
-    assert losses[0] == losses[1]
-    assert_same(trainer.model.state_dict(), plain.model.state_dict())
+        saved = load_file(folder / "checkpoint-2" / "model.safetensors")
+        return saved, results[0]["eval_loss"], results[0]["epoch"], trainer.model.state_dict()
+
+    with vouching_for_the_start():
+        assert_same(run(tmp_path / "guarded", AutoGuardCallback()), run(tmp_path / "plain"))
+
+
+def test_an_error_that_a_callback_catches_leaves_the_guard_in_place(tmp_path):
+    def benchmark(_):
+        with pytest.raises(ZeroDivisionError):
+            trainer.evaluate(trainer.train_dataset[:8])
+
+    trainer = build(tmp_path, guard := AutoGuardCallback(), At(2, benchmark), factors={6: math.nan})
+    trainer.compute_metrics = lambda _: 1 / 0
+    trainer.train()
+    assert actions(guard) == [(6, "skip")]
+
+
+@pytest.mark.parametrize("says_so", [False, True])
+def test_nan_weights_that_generation_meets_are_rolled_back(says_so, tmp_path):
+    class Sampling(Faulty):
+        def training_step(self, model, inputs, *args, **kwargs):
+            torch.multinomial(model(inputs["input_ids"]).logits.softmax(-1), 1)
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    trainer = build(tmp_path, guard := AutoGuardCallback(), At(5, spoil), kind=Sampling)
+    if says_so:
+        trainer.generation_config = None
+    trainer.train()
+    assert actions(guard) == [(5, "rollback")] and finite(trainer.model.state_dict())
+    assert ("error" in guard.decisions[0].evidence) is not says_so
+
+
+def test_an_earlier_callback_ends_training_on_finite_weights(tmp_path):
+    class Export(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, model, **_):
+            self.saved = copy_of(model)
+
+    build(tmp_path, export := Export(), At(12, spoil), AutoGuardCallback()).train()
+    assert finite(export.saved)
+
+
+def test_a_subclass_with_its_own_backward_pass_gives_its_loss_and_its_norm(tmp_path):
+    class Direct(Faulty):
+        def training_step(self, model, inputs, *_, **__):
+            (loss := self.compute_loss(model.train(), inputs)).backward()
+            return loss.detach()
+
+    trainer = build(tmp_path, AutoGuardCallback(), kind=Direct, max_grad_norm=1e-3)
+    trainer.train()
+    rows = read_metrics(tmp_path)
+    assert [row.loss for row in rows] == pytest.approx(history(trainer, "loss"), abs=1e-3)
+    assert [row.grad_norm for row in rows] == pytest.approx(history(trainer, "grad_norm"), 1e-3)
+
+
+def test_a_batch_whose_labels_are_popped_is_evaluated_again_and_again(tmp_path):
+    trainer = build(tmp_path, AutoGuardCallback(), label_smoothing_factor=0.1, max_steps=4)
+    collate = trainer.data_collator
+    trainer.data_collator = lambda rows: transformers.BatchEncoding(collate(rows))
+    with comparing({2, 3}) as heard:
+        trainer.train()
+    assert len(heard) == 2 and all(heard.values())
+
+
+@pytest.mark.parametrize("own_log", [None, "decisions.jsonl", "logs/guard.jsonl"])
+def test_nothing_of_the_guards_lies_where_the_hub_would_take_it(own_log, tmp_path):
+    guard = AutoGuardCallback({"max_skip_share": 0.01}, own_log and tmp_path / own_log)
+    with pytest.raises(TrainingDiverged) as caught:
+        build(tmp_path, guard, factors=dict.fromkeys(range(3, 12), math.nan)).train()
+    files = [str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*") if file.is_file()]
+    uploaded = filter_repo_objects(files, ignore_patterns=["_*", "checkpoint-*"])
+    assert list(uploaded) == ([own_log] if own_log else [])
+    assert Path(caught.value.batch_path).exists() and read_log(guard.log_path)
+
+
+@resumes
+def test_a_checkpoint_from_an_incident_can_still_go_back(tmp_path):
+    def wreck(model):
+        in_step(trainer.optimizer.optimizer, lambda: model.classifier.bias[0].add_(500))
+
+    settings = {"save_strategy": "steps", "save_steps": 32, "max_steps": 40}
+    trainer = build(tmp_path, AutoGuardCallback(), At(30, wreck), **settings)
+    trainer.train()
+    assert load_file(tmp_path / "checkpoint-32/model.safetensors")["classifier.bias"][0] > 400
+    resumed = build(tmp_path / "resumed", guard := AutoGuardCallback(), **settings)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-32"))
+    assert first(guard, "rollback").evidence["to_step"] < 32
+    assert resumed.model.classifier.bias[0] < 1
 
 
 def test_a_numerical_error_in_the_forward_pass_is_a_skip(tmp_path):
@@ -212,7 +289,7 @@ def test_a_numerical_error_in_the_forward_pass_is_a_skip(tmp_path):
 
 
 def test_the_progress_bar_shows_a_cut(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("autoguard.decide.policy.Policy.scales", [0.25, 0.25])
+    monkeypatch.setattr("autoguard.decide.policy.Policy.cut", 0.25)
     trainer = build(tmp_path, AutoGuardCallback(), transformers.ProgressCallback(), max_steps=2)
     trainer.train()
     assert "autoguard/lr_cut=0.25" in capsys.readouterr().err
@@ -258,14 +335,14 @@ def test_what_is_saved_is_finite(tmp_path, strategy):
 @resumes
 def test_resume_carries_the_guard_on(tmp_path, restore):
     settings = {"save_strategy": "steps", "save_steps": 6, "factors": {3: math.nan, 9: math.nan}}
-    whole = build(tmp_path, first := AutoGuardCallback(), **settings)
+    whole = build(tmp_path, earlier := AutoGuardCallback(), **settings)
     whole.train()
     settings["restore_callback_states_from_checkpoint"] = restore
     resumed = build(tmp_path, second := AutoGuardCallback(), **settings)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
     assert actions(second) == [(9, "skip")]
     assert (second.decisions[0].run_id, second.decisions[0].segment) == (
-        first.decisions[0].run_id,
+        earlier.decisions[0].run_id,
         1,
     )
     assert history(resumed, "autoguard/skipped_steps")[-1] == 2
@@ -299,7 +376,7 @@ def test_a_stop_leaves_a_checkpoint_to_resume_from(tmp_path, scale):
     trainer.train(resume_from_checkpoint=caught.value.checkpoint_path)
     assert trainer.state.global_step == 12
     assert all(p.isfinite().all() for p in trainer.model.parameters())
-    records = map(json.loads, (tmp_path / "decisions.jsonl").read_text().splitlines())
+    records = map(json.loads, (tmp_path / "_autoguard/decisions.jsonl").read_text().splitlines())
     assert [r["outcome"] for r in records if r["kind"] == "summary"] == ["stopped", "finished"]
 
 
@@ -361,4 +438,4 @@ def test_the_example_runs(tmp_path, monkeypatch):
     script = ROOT / "examples" / "transformers_trainer.py"
     monkeypatch.setattr(sys, "argv", [str(script), "--out", str(tmp_path)])
     runpy.run_path(str(script), run_name="__main__")
-    assert "rollback" in [decision.action for decision in read_log(tmp_path / "decisions.jsonl")]
+    assert "rollback" in [decision.action for decision in read_log(tmp_path)]

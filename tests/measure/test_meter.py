@@ -15,7 +15,9 @@ def params():
 
 
 def read(meter, params, scale=None):
-    return meter.read(0, params, [torch.tensor(0.5), 0.25], scale, scale is not None)
+    return meter.read(
+        0, meter.true_norm(0, params, scale, None), [torch.tensor([0.5]), 0.25], scale
+    )
 
 
 def test_losses_are_averaged_over_one_step_only(params):
@@ -73,7 +75,7 @@ def reading_after_a_move_of_one(*values):
     meter, sample = Meter(), UpdateSample(params)
     torch.optim.SGD(params, lr=1.0).step()
     meter.update_sizes[0] = sample.sizes()
-    return meter.read(0, params, [1.0], None, False)
+    return meter.read(0, None, [1.0])
 
 
 def test_the_weight_size_is_a_geometric_mean_from_before_the_update_without_zeros():

@@ -1,0 +1,61 @@
+"""`step(closure)`: the guard must judge a gradient before the optimizer has asked for one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from autoguard import upstream
+from autoguard.engine.core import Engine
+from autoguard.measure.gradients import parameters_of
+
+Closure = Callable[[], Any]
+
+
+class Closures:
+    """Most optimizers begin by calling the closure, so the guard can make that call for them.
+
+    A sharpness-aware one first climbs along the gradient that the loop has made. Then that is the
+    gradient to judge, and every call is the optimizer's own. The first step shows which it is.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        stock = type(optimizer).step.__module__.startswith("torch.optim.")
+        self._optimizer, self._comes_first = optimizer, True if stock else None
+
+    def prepare(
+        self, engine: Engine, closure: Closure, evaluate: Closure, always: bool = False
+    ) -> tuple[Any, Closure]:
+        """Returns what `evaluate` gave, if it was called, and the closure for the optimizer.
+
+        `always` says that the step's gradient comes from the closure alone.
+        """
+        unknown = self._comes_first is None
+        early = always or self._comes_first or (unknown and not engine.has_gradients)
+        answers = [evaluate()] if early else []
+        if not (early or engine.has_gradients):
+            why = "this optimizer acts before it calls its closure; call backward() before step"
+            engine.warn_once("a step's gradient cannot be judged", why)
+        before = self._gradients() if unknown else None
+
+        def answer() -> Any:
+            if self._comes_first is None:
+                self._comes_first = not engine.update_has_begun(self._gradients() != before)
+            if answers and self._comes_first:
+                return answers.pop()
+            if answers:  # of other weights
+                answers.clear()
+                self._optimizer.zero_grad()
+            return closure()
+
+        return answers[0] if early else None, answer
+
+    def _gradients(self) -> list[tuple[int, int]]:
+        grads = (param.grad for param in parameters_of(self._optimizer))
+        return [(id(grad), upstream.version(grad)) for grad in grads if grad is not None]
+
+
+def with_grad(closure: Closure) -> Any:
+    with torch.enable_grad():
+        return closure()

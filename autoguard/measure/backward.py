@@ -1,0 +1,118 @@
+"""Notices backward passes, and what a clip that the guard cannot see has done since the last."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoguard import upstream
+from autoguard.measure.gradients import parameters_of
+from autoguard.measure.shards import is_plain, local
+
+VALUES = 256  # of each gradient that is noted
+PROPORTIONAL_WITHIN = 0.02  # a clip by norm keeps the direction, but for bf16's rounding
+LEAST_FACTOR = 1.001  # less is the rounding of a loss scale
+
+
+class BackwardWatch:
+    """It changes no gradient, and reads nothing from the device.
+
+    Attributes:
+        passes: Those since `forget`.
+    """
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self._handles: dict[Tensor, Any] = {}
+        self._last_pass = -1
+        self._probes: list[list[Tensor]] = []  # for each optimizer, the parameters that are noted
+        self._notes: dict[int, tuple[list[Tensor], int, Tensor]] = {}
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> None:
+        owned = [list(filter(_can_be_hooked, parameters_of(each))) for each in optimizers]
+        trained = ([p for p in own if p.requires_grad or p in self._handles] for own in owned)
+        self._probes = [own[:: len(own) // 2 or 1][:2] + own[2:][-1:] for own in trained]
+        # Between several optimizers no pass may be missed, even if each is frozen in its turn.
+        for param in chain(*(owned if owned[1:] else self._probes)):
+            if param not in self._handles:
+                trains = param.requires_grad
+                handle = param.requires_grad_().register_post_accumulate_grad_hook(_Hook(self))
+                self._handles[param.requires_grad_(trains)] = handle
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def forget(self) -> None:
+        self.passes = 0
+        self._notes.clear()
+
+    def clip_factor(self, index: int, removed_scale: Tensor | None) -> Tensor | None:
+        """By how much this optimizer's gradients have all been shrunk. None if untouched.
+
+        `removed_scale` is the loss scale, if that has been divided out meanwhile.
+        """
+        grads, version, before = self._notes.get(index, ([], 0, None))
+        counts = all(type(grad) is Tensor for grad in grads)  # a DTensor's version may stay
+        if before is None or (counts and upstream.total_version(grads) == version):
+            return None
+        now = _sample(grads)
+        if removed_scale is not None:
+            before = before / removed_scale.to(before.device).reshape(())
+        size = torch.linalg.vector_norm(before)
+        factor = size / torch.linalg.vector_norm(now)
+        proportional = torch.dist(before, now * factor) < PROPORTIONAL_WITHIN * size
+        return torch.where(proportional & (factor > LEAST_FACTOR), factor, 1.0)
+
+    def during_pass(self) -> None:
+        if (current := upstream.backward_pass()) not in (-1, self._last_pass):
+            self._last_pass = current
+            self.passes += 1
+            # In two hops, to come after the callback in which DDP or FSDP finishes its averaging.
+            upstream.after_backward(lambda: upstream.after_backward(self._note))
+
+    @torch.compiler.disable
+    def _note(self) -> None:
+        with suppress(Exception):  # it would come out of the user's backward pass
+            for index, probes in enumerate(self._probes):
+                grads = [g for p in probes if (g := p.grad) is not None and _is_readable(g)]
+                if grads := [grad for grad in grads if grad.device == grads[0].device]:
+                    self._notes[index] = grads, upstream.total_version(grads), _sample(grads)
+
+
+class _Hook:
+    """Weak, so that a model does not keep a guard alive."""
+
+    def __init__(self, watch: BackwardWatch) -> None:
+        self._watch = weakref.ref(watch)
+
+    @torch.compiler.disable
+    def __call__(self, _: Tensor) -> None:
+        if (watch := self._watch()) is not None:
+            watch.during_pass()
+
+
+def has_other_hooks(params: Sequence[Tensor]) -> bool:
+    """Such as those of an optimizer that steps during backward."""
+    return any(not isinstance(hook, _Hook) for p in params for hook in upstream.gradient_hooks(p))
+
+
+def _can_be_hooked(param: Tensor) -> bool:
+    floats = param.requires_grad or (type(param) is nn.Parameter and param.is_floating_point())
+    return floats and param.is_leaf and not nn.parameter.is_lazy(param)
+
+
+def _is_readable(grad: Tensor) -> bool:
+    values = grad if type(grad) is Tensor else local(grad)
+    return values.is_floating_point() and not values.is_sparse and is_plain(values)
+
+
+def _sample(grads: list[Tensor]) -> Tensor:
+    # The first values in memory, as flattening a channels-last tensor would copy all of it.
+    views = [local(grad) for grad in grads]
+    return torch.cat([v.as_strided((min(v.numel(), VALUES),), (1,)) for v in views]).float()
