@@ -28,6 +28,8 @@ class GuardConfig(BaseModel):
             Zero turns rollback off.
         recompute: Whether the guard may evaluate a batch again, on older weights. Turn it off for a
             step with side effects that cannot be undone, such as one that moves an environment.
+        loss_judges: Whether a lower loss means better weights. By default that is measured. Where
+            it does not, as in GRPO, only absurd and non-finite steps are answered.
         save_batch: Whether the batch of a stop, and those of the first few skips, are written
             beside the log. They are your data.
         max_batch_mb: MiB above which that batch is not kept.
@@ -45,6 +47,7 @@ class GuardConfig(BaseModel):
     snapshot_device: Literal["auto", "cpu", "cuda"] = "auto"
     snapshot_memory_gb: float | None = Field(default=None, ge=0)
     recompute: bool = True
+    loss_judges: bool | None = None
     save_batch: bool = True
     max_batch_mb: float = Field(default=64.0, gt=0)
 

@@ -53,9 +53,9 @@ def total_version(tensors: Sequence[Tensor]) -> int:
     return sum(map(version, tensors))
 
 
-def addresses(tensors: Sequence[Tensor]) -> list[int]:
-    """Of their memory on this rank. A DTensor's public way to that costs ten times as much."""
-    return [getattr(tensor, "_local_tensor", tensor).data_ptr() for tensor in tensors]
+def local_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """What this rank holds of each. A DTensor's public way to that costs ten times as much."""
+    return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
 def keep_from_communicating(ddp: Any) -> None:

@@ -18,7 +18,7 @@ from autoguard.predict.observation import Observation
 
 STEPS = 200_000
 PEAK_RATE = 3e-4
-UPDATE_PER_RATE = 3.0  # as for a large model under Adam
+MOVE_PER_RATE = 20.0  # in a block, as for a large model under Adam
 
 
 @dataclass
@@ -35,6 +35,7 @@ class Stream:
     Attributes:
         difficulty: What the data of a step multiplies the loss and the norm by.
         event: May change the weights before a step.
+        slope: What a measurement of the loss's slope gives.
         pace: The updates in which the loss falls by a quarter.
     """
 
@@ -43,6 +44,7 @@ class Stream:
     event: Callable[["Simulation"], None] = lambda run: None
     noise: float = 0.012
     pace: float = 60.0
+    slope: float | None = 1.0
 
     def loss(self, weights: Weights) -> float:
         return 2 + 8.5 / (1 + weights.updates / self.pace) ** 0.45 + weights.damage
@@ -68,10 +70,10 @@ class Simulation:
     def __post_init__(self) -> None:
         self.policy, self.weights = Policy(self.config), Weights()
         self.random = random.Random(self.seed)
-        self.snapshots = {self.policy.begin(0): Weights()}
+        self.snapshots = {self.policy.begin(0)[0]: Weights()}
         self.decisions: list[Decision] = []
         self.step = self.passes = 0
-        self.stop = self.update_size = None
+        self.stop = None
 
     def run(self, until: int | None = None) -> "Simulation":
         while self.step < (until or self.stream.steps) and self.stop is None:
@@ -89,12 +91,9 @@ class Simulation:
             self.weights = weights = replace(self.snapshots[plan.restore])
         if plan.base is not None:
             self.snapshots[plan.base] = replace(weights)
-        self.update_size = None
         if plan.update:
             weights.updates += 1
             weights.damage *= 1 - weights.healing
-            if self.policy.sample_due:
-                self.update_size = UPDATE_PER_RATE * self.policy.rate
         if plan.snapshot is not None:
             self.snapshots = {key: self.snapshots.get(key) for key in self.policy.history.keys()}  # noqa: SIM118
             self.snapshots[plan.snapshot] = replace(weights)
@@ -105,7 +104,11 @@ class Simulation:
 
     @property
     def rate_share(self) -> float:
-        return self.policy.rate / self.stream.rate(self.step - 1)
+        return self.rate / self.stream.rate(self.step - 1)
+
+    @property
+    def rate(self) -> float:
+        return self.policy.run.ceiling.rate
 
     def _decide(self) -> Plan:
         stream, step = self.stream, self.step
@@ -114,12 +117,16 @@ class Simulation:
         loss = batch * stream.loss(self.weights)
         norm = hardness * stream.norm(self.weights) * self.random.lognormvariate(0, 0.15)
         seen = Observation(step, loss, norm, [stream.rate(step)], has_scheduler=True)
-        seen.update_size, seen.can_compare = self.update_size, self.can_compare
+        seen.update, seen.can_compare = self.rate, self.can_compare
+        if self.policy.moves_due:
+            seen.moves = [MOVE_PER_RATE * self.rate]
         seen = self.distort(self, seen)
-        if seen.edited:
-            self.policy.note_edit()
         plan = self.policy.decide(seen)
-        while plan.compare:
+        while plan.compare or plan.probe is not None:
+            if plan.probe is not None:
+                self.passes += 3
+                plan = self.policy.hear(stream.slope)
+                continue
             self.passes += len(plan.compare)
             batch = batch if seen.loss is None else seen.loss / stream.loss(self.weights)
             states = {**self.snapshots, LIVE: self.weights}
@@ -147,7 +154,7 @@ def slow_failure(stretch: int) -> Stream:
     """From five eighths of the run, each update at the full rate does a little damage."""
 
     def event(run: Simulation) -> None:
-        if run.step > 300 * stretch and run.policy.cut is None and run.policy.run.hold is None:
+        if run.step > 300 * stretch and run.policy.cut is None:
             run.weights.damage += 0.016 / stretch
 
     return Stream(480 * stretch, event=event, pace=2.0 * stretch)

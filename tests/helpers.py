@@ -90,7 +90,9 @@ def state(model: nn.Module, *optimizers: optim.Optimizer) -> dict[str, Any]:
         [o.state.get(p, {}) for group in o.param_groups for p in group["params"]]
         for o in optimizers
     ]
-    return clone({"model": model.state_dict(), "moments": moments})
+    # Not `state_dict`, before which the guard repairs what is not finite.
+    tensors = dict([*model.named_parameters(), *model.named_buffers()])
+    return clone({"model": tensors, "moments": moments})
 
 
 def clone(tree: Any) -> Any:

@@ -82,8 +82,10 @@ class Interleaving:
             self.heard.clear()
             with suppress(TrainingDiverged):
                 getattr(self, name)()
+            with suppress(TrainingDiverged):
+                self.guarded.state()  # reading it repairs what is not finite
             acted = [d for d in self.heard if d.action not in ("warn", "rebaseline")]
-            self.under_remedy |= any(d.action in ("lower_lr", "tighten_clip") for d in acted)
+            self.under_remedy |= any(d.action == "lower_lr" for d in acted)
             story = self.done[-20:], self.guarded.optimizer.decisions[-4:]
             if not same_bits(self.guarded.state(), self.twin.state()):
                 assert acted or (self.under_remedy and name in STEPPING), story

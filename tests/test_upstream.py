@@ -94,12 +94,12 @@ def test_own_parameters():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="needs DTensor")
-def test_addresses(one_rank):
+def test_local_parts(one_rank):
     from torch.distributed.tensor import DTensor, init_device_mesh
 
     plain = torch.ones(2)
     spread = DTensor.from_local(plain, init_device_mesh("cpu", (1,)))
-    assert upstream.addresses([plain, spread]) == [plain.data_ptr()] * 2
+    assert {part.data_ptr() for part in upstream.local_parts([plain, spread])} == {plain.data_ptr()}
 
 
 def test_makes_state():

@@ -65,7 +65,7 @@ class Buffers:
                 continue
             values = local(buffer)
             # A cache that has grown goes with plain attributes that we cannot put back.
-            if values.shape == copy.shape and (not only_spoiled or _is_spoiled(values)):
+            if values.shape == copy.shape and (not only_spoiled or _is_spoiled(values, copy)):
                 values.copy_(copy)
 
     def saved(self) -> dict[int, Tensor]:
@@ -111,8 +111,10 @@ def _alike(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
 
 
-def _is_spoiled(buffer: Tensor) -> bool:
-    return not all(values.isfinite().all() for values in floats_in(buffer))
+def _is_spoiled(buffer: Tensor, saved: Tensor) -> bool:
+    """Minus infinity is a mask, and so is whatever the saved copy has in the same place."""
+    floats = buffer.is_floating_point() and bool(floats_in(buffer))
+    return floats and bool(((buffer.isnan() | buffer.isposinf()) & saved.isfinite()).any())
 
 
 def _writable(buffer: Tensor) -> bool:

@@ -7,7 +7,7 @@ import random
 import sys
 import warnings
 from collections import UserDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -54,11 +54,13 @@ class Recompute:
         loss: Evaluates it. A backward pass that it asks for is left out.
         touches: What it may change, beside the modules that it calls: the batch, a trainer.
         has_backward: It is a closure, which makes its own backward pass.
+        rewind: Sets torch's random streams to where its real pass began, if that is known.
     """
 
     loss: Callable[[], Any]
     touches: Sequence[Any] = ()
     has_backward: bool = False
+    rewind: Callable[[], Any] = tuple
 
 
 class Comparison:
@@ -100,7 +102,7 @@ class Comparison:
             if loss is None:
                 self._failures += 1
                 if self._problem:
-                    self._warn(f"{self._problem}; older weights are tried on fresh batches instead")
+                    self._warn(f"{self._problem}; only the loss is left to go by")
                 return None
             found[key] = loss
         self._failures = 0
@@ -166,7 +168,7 @@ class Comparison:
             try:
                 self.running = True
                 with _without_trace(self._state, batch, self.watchers, lockstep, with_grad):
-                    loss = fmean(_as_float(part.loss()) for part in batch)
+                    loss = fmean(map(_loss_of, batch))
             except counts_as_nan:
                 loss = math.nan
             except _AnotherRankFailed:
@@ -180,6 +182,16 @@ class Comparison:
             return lockstep.finish(loss)
 
 
+def mark_streams(devices: Iterable[torch.device]) -> Callable[[], Any]:
+    """Returns the call that sets torch's random streams back to where they are now."""
+    calls = [partial(torch.set_rng_state, torch.get_rng_state())]
+    for device in devices:
+        backend: Any = getattr(torch, device.type, None)
+        if hasattr(backend, "get_rng_state"):
+            calls.append(partial(backend.set_rng_state, backend.get_rng_state(device), device))
+    return lambda: [call() for call in calls]
+
+
 def copy_containers(batch: Any) -> Any:
     """The same tensors in new lists and dicts, since many a step pops the labels off its batch."""
     if type(batch) in (list, tuple) and len(batch) <= LONGEST_SEARCHED:
@@ -189,8 +201,9 @@ def copy_containers(batch: Any) -> Any:
     return copy.copy(batch) if isinstance(batch, dict | UserDict) else batch
 
 
-def _as_float(loss: Any) -> float:
-    if loss is None:
+def _loss_of(part: Recompute) -> float:
+    part.rewind()
+    if (loss := part.loss()) is None:
         raise TypeError("no loss was returned")
     return float(shards.local(loss) if isinstance(loss, Tensor) else loss)
 
@@ -245,6 +258,7 @@ def _without_trace(
         # Autocast keeps its casts of the weights, and those made here have no gradient.
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
+        undo.enter_context(state.buffers.same_tensors())
         changes = _Changes(undo, lockstep)
         changes.keep_random_streams({weight.device for weight in state.weights})
         for model in state.models:
@@ -281,14 +295,10 @@ class _Changes(TorchFunctionMode):
         self._after_backward = False
 
     def keep_random_streams(self, devices: set[torch.device]) -> None:
-        self.keep(torch.default_generator)
+        self._undo.callback(mark_streams(devices))
         self._undo.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy.random")) is not None:
             self._undo.callback(numpy.set_state, numpy.get_state())
-        for device in devices:
-            backend: Any = getattr(torch, device.type, None)
-            if hasattr(backend, "get_rng_state"):
-                self._undo.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
     def keep_what_it_names(self, function: Any, depth: int = DEPTH) -> None:
         """A closure's metrics and generators. Its other variables are the caller's business."""

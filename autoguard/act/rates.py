@@ -14,7 +14,7 @@ def scheduled_rates(optimizer: Optimizer) -> list[Any]:
 
 
 def with_scaled_rates(optimizer: Optimizer, scales: Sequence[float], update: Callable[[], T]) -> T:
-    groups = zip(optimizer.param_groups, scales, strict=True)
+    groups = zip(optimizer.param_groups, scales, strict=False)
     scaled = [(group, group["lr"], scale) for group, scale in groups if scale < 1]
     try:
         for group, rate, scale in scaled:

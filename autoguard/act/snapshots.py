@@ -219,19 +219,20 @@ class Snapshots:
         self._write(self._on_all_ranks(lambda: self._targets(self._whole(key), parts)))
 
     @contextmanager
-    def borrow(self, key: int) -> Iterator[None]:
-        """Inside, the weights and buffers are the snapshot's. Afterwards the live ones are back.
+    def borrow(self, key: int | None) -> Iterator[None]:
+        """Inside, the trained weights are the snapshot's. Afterwards the live ones are back.
+
+        With no key they are the live ones, and free to be moved.
 
         Meanwhile those wait on the host. If it has no room for them, every rank raises
         MemoryError with nothing changed.
         """
-        parts = self._state.model_parts()
+        parts = self._state.trained_parts()
         with self._set_aside(key, parts) as (aside, old):
             live = self._targets(aside, parts)
             try:
-                with self._state.buffers.same_tensors():
-                    self._write(old)
-                    yield
+                self._write(old)
+                yield
             finally:
                 self._write(live)
 
@@ -362,7 +363,7 @@ class Snapshots:
 
     @contextmanager
     def _set_aside(
-        self, key: int, parts: Mapping[str, Part]
+        self, key: int | None, parts: Mapping[str, Part]
     ) -> Iterator[tuple[Snapshot, list[Target]]]:
         """A passing copy of the live parts, and where the snapshot's are to be written.
 
@@ -376,7 +377,7 @@ class Snapshots:
         aside: Snapshot = {}
 
         def prepare() -> list[Target]:
-            snapshot = self._whole(key)
+            snapshot = {} if key is None else self._whole(key)
             if failure:
                 raise MemoryError(f"the live state cannot be set aside: {failure}")
             self._save(live, slot)

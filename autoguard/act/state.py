@@ -107,7 +107,7 @@ class TrainingState:
 
     def follow(self, frozen: list[Tensor]) -> None:
         """Covers frozen parameters that have been seen to change. No others are ever copied."""
-        self._cover(frozen, late=True)
+        self._cover(frozen, late=True, label=" frozen")
 
     def note_first_values(self) -> None:
         """A teacher is as large as its student. A frozen backbone is too large to copy on spec."""
@@ -122,10 +122,10 @@ class TrainingState:
         found += [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
         return list({id(param): param for param in found}.values())
 
-    def _cover(self, params: list[Tensor], late: bool) -> None:
+    def _cover(self, params: list[Tensor], late: bool, label: str = "") -> None:
         known = {id(weight) for weight in self.weights}
         if new := {id(p): p for p in params if id(p) not in known and not nn.parameter.is_lazy(p)}:
-            self.parts[f"weights {len(self.weights)}"] = Part(
+            self.parts[f"weights {len(self.weights)}{label}"] = Part(
                 partial(list, list(new.values())), late=late
             )
             self.weights += new.values()
@@ -134,6 +134,11 @@ class TrainingState:
         """What a forward pass reads: the weights, and the model's own buffers."""
         weights = {name: part for name, part in self.parts.items() if name.startswith("weights")}
         return {**weights, "buffers": Part(self.buffers.live)}
+
+    def trained_parts(self) -> dict[str, Part]:
+        """Buffers and frozen weights may hold a schedule, data or a teacher."""
+        parts = self.model_parts().items()
+        return {name: part for name, part in parts if not name.endswith(("frozen", "buffers"))}
 
     def drop_derived_weights(self) -> None:
         """Gathered and autocast copies would be used even after the weights have been replaced."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from autoguard.thresholds import CUT, RATE_JUMP, RATE_RISE
+from autoguard import thresholds as t
 
 
 @dataclass(slots=True)
@@ -29,96 +29,83 @@ class Group:
 
 @dataclass(slots=True)
 class Ceiling:
-    """The rates of one optimizer.
+    """The rates of all the groups.
 
     Attributes:
-        schedule: The scheduled rates at the last step.
-        rate: The effective rate of the fastest group.
-        scales: What to multiply each group's rate by; empty if nothing is lowered.
         jumped: The schedule rose abruptly, and has not come back.
         flat: It was the same at the last two steps.
         resumed: It has not been seen since a checkpoint was loaded.
     """
 
     groups: list[Group] = field(default_factory=list)
-    schedule: list[float] = field(default_factory=list)
-    rate: float = 0.0
-    scales: list[float] = field(default_factory=list)
     jumped: bool = False
     flat: bool = False
     resumed: bool = False
 
     @property
     def scheduled(self) -> float:
-        return max(self.schedule, default=0.0)
+        return max([group.scheduled for group in self.groups], default=0.0)
+
+    @property
+    def scales(self) -> list[float]:
+        return [group.scale for group in self.groups]
+
+    @property
+    def rates(self) -> list[float]:
+        """The effective ones."""
+        return [group.scheduled * group.scale for group in self.groups]
+
+    @property
+    def rate(self) -> float:
+        return max(self.rates, default=0.0)
 
     @property
     def cap(self) -> float | None:
         return max((group.cap for group in self.groups if group.cap is not None), default=None)
 
     def follow(self, scheduled: Sequence[float], has_scheduler: bool = False) -> None:
-        if not scheduled or scheduled == self.schedule:
+        if not scheduled or scheduled == [group.scheduled for group in self.groups]:
             self.flat, self.resumed = True, False
             return
         before, now = self.scheduled, max(scheduled)
         by_hand = self._is_correction(before, now, has_scheduler)
         # A warm-up from next to nothing begins with a jump too, but goes on rising steeply.
-        stays = self.jumped and not by_hand and now < RATE_RISE * before
-        self.jumped = 0 < RATE_JUMP * before < now or stays
-        self.schedule, self.flat, self.resumed = list(scheduled), False, False
+        stays = self.jumped and not by_hand and now < t.RISE * before
+        self.jumped, self.flat, self.resumed = 0 < t.JUMP * before < now or stays, False, False
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             self.groups.append(Group(cap=self.cap))
         del self.groups[len(scheduled) :]
-        is_free = True
         for group, rate in zip(self.groups, scheduled, strict=True):
             group.scheduled, group.peak = rate, rate if by_hand else max(group.peak, rate)
-            is_free = is_free and group.cap is None and rate >= 0
-        if is_free:  # as at nearly every step of nearly every run
-            self.scales, self.rate = [], now
-        else:
-            self.refresh()
 
-    def cut(self, to: float) -> None:
-        """Brings the fastest group down to this rate."""
-        # A deep cut is for the group that was far too fast. The others lose only a mild one.
-        factor = max(to / self.rate, CUT)
-        for group in self.groups:
-            rate = group.scheduled * group.scale
-            group.cap, group.peak = min(to, rate * factor) if rate > 0 else to, group.scheduled
-        self.refresh()
+    def cut(self, rates: Sequence[float]) -> None:
+        """A group that is at rest just now gets the highest of the others' caps."""
+        for group, rate in zip(self.groups, rates, strict=True):
+            group.cap, group.peak = rate if rate > 0 else max(rates), group.scheduled
 
-    def raise_cap(self, factor: float) -> None:
+    def double(self) -> None:
         for group in self.groups:
-            group.cap = group.cap and group.cap * factor
+            group.cap = group.cap and 2 * group.cap
         if all(group.cap is None or group.cap >= group.peak for group in self.groups):
             self.lift()
-        self.refresh()
 
     def lift(self) -> None:
         for group in self.groups:
             group.cap = None
-        self.refresh()
 
     def go_back_to(self, earlier: "Ceiling") -> None:
         """Takes back the cuts made since `earlier` was copied."""
+        self.lift()
         for group, old in zip(self.groups, earlier.groups, strict=False):
             group.cap, group.peak = old.cap, max(old.peak, group.peak)
-        self.refresh()
 
     def copy(self) -> "Ceiling":
         return replace(self, groups=[replace(group) for group in self.groups])
-
-    def refresh(self) -> None:
-        scales = [group.scale for group in self.groups]
-        self.scales = scales if min(scales, default=1.0) < 1 else []
-        self.rate = max(
-            (g.scheduled * s for g, s in zip(self.groups, scales, strict=True)), default=0.0
-        )
 
     def _is_correction(self, before: float, now: float, has_scheduler: bool) -> bool:
         """Someone has lowered the rate. Unlike a decay, that must not take it below the cap."""
         if self.flat and not has_scheduler:
             return now < before
         # No step decay drops as steeply as two jumps.
-        drop = RATE_RISE if self.resumed else RATE_JUMP if self.jumped else RATE_JUMP**2
+        drop = t.RISE if self.resumed else t.JUMP if self.jumped else t.JUMP**2
         return 0 < now * drop < before

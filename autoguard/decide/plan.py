@@ -1,11 +1,16 @@
 """What the policy asks of the engine at one step."""
 
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from autoguard.record.types import Decision
 
 LIVE = 0  # in a comparison, the weights that are being trained; snapshots count from 1
+
+T = TypeVar("T")
+# Code that waits for measurements: it puts a request in the plan, yields, and is sent the answer.
+Asking = Generator[None, Any, T]
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Plan:
 
     Attributes:
         compare: Evaluate this batch on each of these, and tell the policy. The rest waits for that.
+        probe: Or measure the loss's slope, with a move that should change it by this much.
         base: Take this snapshot first. It holds an edit, and replaces all the others.
         stash: Save the live state first, so that it can come back.
         restore: Put this snapshot back.
@@ -46,6 +52,7 @@ class Plan:
     """
 
     compare: tuple[int, ...] = ()
+    probe: float | None = None
     base: int | None = None
     stash: int | None = None
     restore: int | None = None
@@ -62,5 +69,5 @@ class Plan:
 
     @property
     def rolls_back(self) -> bool:
-        """Its `restore` is for good, and not for a test."""
+        """Its `restore` is a remedy, and not the return from one."""
         return any(decision.action in ("rollback", "stop") for decision in self.decisions)

@@ -1,29 +1,29 @@
-"""Turns each observation into findings, and answers each as the ladder says."""
+"""The policy's one door. `_answer` is the whole flow of a step."""
 
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import causes, cuts, findings, messages, stored
-from autoguard.decide.ladder import IN_STOP_MODE, REMEDIES, Finding, Remedy
-from autoguard.decide.plan import Plan
-from autoguard.decide.remedies import Remedies
-from autoguard.decide.run_state import OptimizerState, RunState
+from autoguard.decide import evidence, gate, messages, remedy, stored
+from autoguard.decide.plan import Asking, Plan
+from autoguard.decide.run_state import RunState
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
-from autoguard.predict.assessment import BAD_STATE, Step
+from autoguard.decide.turn import Turn
+from autoguard.predict import risk
 from autoguard.predict.observation import Observation
-from autoguard.predict.predictor import Predictor
+from autoguard.predict.progress import Block, per_rate
+from autoguard.predict.recent import Recent, Step
+from autoguard.record.text import number
 
 HEAVY = frozenset({"lower_lr", "rollback", "stop"})
-# These come with their words, from the remedy that ran into them.
-ALREADY_EXPLAINED = (Finding.FAULT_PERSISTS, Finding.NO_CURE)
 
 
 class Policy:
-    """For each step call `decide`, and then `hear` for as long as the plan asks for a comparison.
+    """For each step call `decide`, and then `hear` for as long as the plan asks for a measurement.
 
     Args:
         config: The settings.
@@ -32,335 +32,337 @@ class Policy:
 
     def __init__(self, config: GuardConfig, saved: Mapping[str, Any] | None = None) -> None:
         self._config = config
-        self._caution = config.sensitivity**-0.5
-        self.run = RunState() if saved is None else stored.load(saved, self._caution)
-        self._resumed = saved is not None
-        self._findings: list[Finding] = []
-        self._carried: list[Snapshot] = []
+        self.run = RunState() if saved is None else stored.load(saved)
+        self._resumed, self._warned = saved is not None, False
         self._failed_snapshots = 0
-        self._step = self._open(Observation(0, None, None))
+        self._rate_sums: list[float] = []  # over the updates of this block
+        self._summed = 0
+        self._turn = self._between_steps(0)
+        self._flow: Asking[None] | None = None
 
     # What the engine asks at each step.
 
     def decide(self, seen: Observation) -> Plan:
-        last = self._step.seen
-        self._step = step = self._open(seen)
-        if self.run.adversarial is None and seen.optimizer != last.optimizer:
-            known = all(each.loss is not None and each.is_finite for each in (seen, last))
-            self.run.adversarial = seen.loss != last.loss if known else None
-        if self.run.dead and not seen.is_finite:
-            return step.plan
-        self.run.dead = False
-        self._remark()
-        hold = self.run.hold
-        self._findings = findings.in_step(step) if hold is None else findings.in_hold(step, hold)
-        return self._answer()
+        self.run.ceiling.follow(seen.rates, seen.has_scheduler)
+        self._turn = Turn(self._config, self.run, seen)
+        self._flow = self._answer(self._turn)
+        return self.hear(None)
 
-    def hear(self, losses: Mapping[int, float] | None) -> Plan:
-        """The batch's loss on each of `plan.compare`; None if it could not be had."""
-        step = self._step
-        old_key, step.plan.compare = step.plan.compare[-1], ()
-        if losses is None:
-            step.seen.can_compare = False
-            finding = step.compare()
-        else:
-            finding = findings.in_comparison(step, losses, old_key)
-        self._findings[:0] = [] if finding is None else [finding]
-        return self._answer()
-
-    def retract(self, seen: Observation, plan: Plan) -> Plan:
-        """The update went non-finite while it ran, and the engine has taken it back."""
-        step = self._step
-        step.plan, step.kind, step.reason = plan, Step.NON_FINITE, "non_finite"
-        step.why = "the update itself made a non-finite value"
-        self.run.budgets.updates -= 1
-        if self._config.mode == "stop" or step.skip() is not None:
-            step.stop()
+    def hear(self, answer: Mapping[int, float] | float | None) -> Plan:
+        """The batch's loss on each of `plan.compare`, or the slope. None if it could not be had."""
+        plan, flow, self._flow = self._turn.plan, self._flow, None
+        plan.compare, plan.probe = (), None
+        assert flow is not None
+        try:
+            flow.send(answer)
+        except StopIteration:
+            return self._as_mode_allows(self._turn)
+        self._flow = flow
         return plan
+
+    def retract(self, plan: Plan) -> None:
+        """The update went non-finite while it ran, and the engine has taken it back."""
+        turn = self._turn
+        turn.plan, turn.kind, turn.reason = plan, Step.NON_FINITE, "non_finite"
+        turn.why = "the update itself made a non-finite value"
+        self.run.budgets.updates -= 1
+        gate.skip(turn)
 
     @property
     def history(self) -> SnapshotHistory:
         return self.run.history
 
     @property
-    def risk(self) -> float:
-        """After a rollback, that of the step which led to it, until the next."""
-        now = [each.predictor.assessment.risk for each in self.run.optimizers]
-        return max(self._step.risk_left_behind, *now)
-
-    @property
-    def rate(self) -> float:
-        """The effective rate of the optimizer that stepped last."""
-        return self._step.own.ceiling.rate
-
-    @property
-    def clip_norm(self) -> float | None:
-        return self._step.own.clip_norm
-
-    def scales_of(self, optimizer: int) -> list[float]:
-        """What to multiply each of its groups' rates by; empty if there is no cut."""
-        return self._optimizer(optimizer).ceiling.scales
-
-    @property
     def cut(self) -> float | None:
         """The least share of a scheduled rate that is in use, while a cut is in force."""
-        return min((s for each in self.run.optimizers for s in each.ceiling.scales), default=None)
+        return share if (share := min(self.run.ceiling.scales, default=1.0)) < 1 else None
 
     @property
     def audit_due(self) -> bool:
-        """The state is checked before a snapshot of it is trusted, and after a wild step."""
+        """The state is checked before a snapshot of it is trusted, and after an absurd step."""
         snapshot = self.run.history.on_probation()
-        wild = self._step.kind is Step.WILD or self._step.kind is Step.OUTLIER
-        return wild or (snapshot is not None and snapshot.probation == 1)
+        return self._turn.kind is Step.ABSURD or (snapshot is not None and snapshot.probation == 1)
 
     @property
-    def sample_due(self) -> bool:
-        return self._step.own.predictor.sample_due
+    def moves_due(self) -> bool:
+        return self._is_block_over() or (self.run.budgets.updates > 0 and not self.run.mobility)
 
     @property
-    def edit_pending(self) -> bool:
-        return self.run.edit_pending
+    def may_probe(self) -> bool:
+        """The coming step's loss may have its slope measured."""
+        run = self.run
+        return len(run.slopes) < t.READINGS and bool(run.too_fast or run.incident or run.slopes)
 
     @property
     def overflows_persist(self) -> bool:
-        return any(each.unusable > t.LONGEST_STREAK // 2 for each in self.run.optimizers)
+        return any(each.unusable > t.LONGEST_STREAK // 2 for each in self.run.recents.values())
 
     # What it asks between steps.
 
-    def begin(self, step: int, optimizers: int = 1) -> int | None:
-        """At a start or a resume. Returns the key of the first snapshot."""
-        run = self.run
-        self._optimizer(optimizers - 1)
-        run.end_experiments()
-        run.history = SnapshotHistory(snapshots=self._carried, last_key=run.history.last_key)
-        run.edit_pending, self._carried = False, []
-        run.next_snapshot = run.next_snapshot or min(
-            2 * t.PROBATION, self._config.snapshot_interval
-        )
-        if (first := run.history.add(step, run.budgets.updates, run.predictors)) is None:
-            return None
-        first.probation = t.PROBATION if run.history.snapshots else 0  # if there is a better one
-        run.history.snapshots.append(first)
-        return first.key
+    def begin(self, step: int, carried: tuple[int, int] | None = None) -> list[int]:
+        """At a start or a resume. Returns the keys of a checkpoint's snapshot, and of the first.
 
-    def carry_over(self, step: int, updates: int) -> int | None:
-        """Before `begin`, at a resume: the checkpoint holds an older snapshot. Returns its key."""
-        carried = self.run.history.add(step, updates, self.run.predictors)
-        if carried is not None:
-            carried.good, self._carried = True, [carried]
-        return carried.key if carried else None
+        `carried` is the step and the count of updates of the former, if there is one.
+        """
+        run = self.run
+        run.end_trial()
+        run.end_suspicion()
+        run.history, run.edit_pending = SnapshotHistory(last_key=run.history.last_key), False
+        run.next_snapshot = run.next_snapshot or min(t.BLOCK, self._config.snapshot_interval)
+        for place in filter(None, (carried, (step, run.budgets.updates))):
+            snapshot = run.new_snapshot(*place)
+            assert snapshot is not None
+            snapshot.probation = t.PROBATION if run.history.snapshots else 0
+            snapshot.good = not snapshot.probation
+            run.history.snapshots.append(snapshot)
+        return [snapshot.key for snapshot in run.history.snapshots]
 
     def note_edit(self) -> None:
         self.run.edit_pending = True
 
     def lose(self, keys: Collection[int], for_good: bool) -> None:
         """These snapshots were not taken. `for_good` says that no more than the rest will fit."""
-        history = self.run.history
-        history.lose(keys)
+        run = self.run
+        run.history.lose(keys)
         if for_good:
-            history.slots = len(history.keys())
+            run.history.slots = len(run.history.keys())
         else:
-            soon = self.run.budgets.updates + self._failed_snapshots**2
-            self.run.next_snapshot = min(self.run.next_snapshot, soon)
+            soon = run.budgets.updates + self._failed_snapshots**2
+            run.next_snapshot = min(run.next_snapshot, soon)
             self._failed_snapshots += 1
 
     def halt(self, step: int, cause: str, situation: str) -> Plan:
         """Stops for a fault that the engine found by itself."""
-        remedies = self._between_steps(step, cause, situation)
-        remedies.stop()
-        return remedies.plan
+        turn = self._between_steps(step)
+        turn.reason, turn.why = cause, situation
+        turn.stop()
+        return turn.plan
 
     def expect_change(self, step: int, reason: str) -> Plan:
-        remedies = self._between_steps(step, "expected_change", reason)
-        if not self.run.edit_pending:
-            self._settle_experiment(remedies)
-        remedies.begin_history()
-        self.run.expects_change = True
-        remedies.reason = "expected_change"
+        turn, run = self._between_steps(step), self.run
+        self._end_trial(turn, restore=not run.edit_pending)
+        turn.begin_history()
+        run.expects_change, run.slopes = True, []
         message = f"a change was announced ({reason}); what follows is the new normal"
-        remedies.note("rebaseline", message, notice=True)
-        return self._as_mode_allows(remedies)
+        turn.notice("expected_change", message, "rebaseline")
+        return self._as_mode_allows(turn)
 
     def lift_cut(self, step: int) -> Plan:
-        remedies = self._between_steps(step, "by_request", "")
-        if any(each.ceiling.cap is not None for each in self.run.optimizers):
-            for each in self.run.optimizers:
-                each.ceiling.lift()
-                each.predictor.forget_rates()
-            remedies.note("relax", "lifted the cut of the learning rate, as was asked")
-        return remedies.plan
+        turn, ceiling = self._between_steps(step), self.run.ceiling
+        if ceiling.cap is not None:
+            before, turn.reason = ceiling.rate, "by_request"
+            ceiling.lift()
+            turn.note("relax", "lifted the cut of the learning rate, as was asked", before)
+        return turn.plan
 
     def finish(self, step: int, touched: bool) -> Plan:
         """Undoes proven damage, unless the weights were `touched` after the last step."""
-        remedies = self._between_steps(step, "run_ended", "the run ended with damaged weights")
-        proven = self._step.own.streak.old_weights_pass or self.run.stood_down_until is not None
-        better = self._better() if proven else None
-        if not (touched or self._settle_experiment(remedies)) and better is not None:
-            remedies.restore_for_good(better)
-        now = self.run.lead.predictor.assessment
-        judged = now.has_loss and now.age >= t.YOUNG and not (now.signed or self.run.adversarial)
-        stuck = now.untrained - now.recent.loss < t.CLEAR_WIN * abs(now.untrained)
-        comparable = "data_changed" not in self.run.said and not now.has_learnt
-        if judged and stuck and comparable and self.run.first_time(Finding.NOT_LEARNING.value):
-            remedies.explain(Finding.NOT_LEARNING)
-            remedies.note("warn", remedies.why, notice=True)
-        return self._as_mode_allows(remedies)
+        turn, run = self._between_steps(step), self.run
+        recent, better = turn.recent, self._proven_better()
+        self._end_trial(turn, restore=not touched)
+        if better is not None and not (touched or turn.is_over):
+            turn.reason, lost = "run_ended", run.budgets.updates - better.updates
+            message = f"the run ended with damaged weights; rolled back to step {better.step}"
+            turn.note("rollback", message, to_step=better.step, discarded_steps=lost)
+            turn.load(better)
+        elif recent.age >= 2 * t.HISTORY and recent.losses and (first := recent.first or 0.0) > 0:
+            low = min([recent.level, *(low for _, low, _ in run.progress.lows)])
+            comparable = (
+                len(run.recents) == 1
+                and "loss_cannot_judge" not in run.said
+                and not run.progress.since
+            )
+            if comparable and first - low < t.CLEAR_WIN * first and run.first_time("not_learning"):
+                ends = f"from {number(first)} to {number(recent.level)}"
+                turn.notice("not_learning", f"the run has not learnt: the loss went {ends}")
+        return self._as_mode_allows(turn)
 
     def vouched(self) -> Snapshot | None:
         """A snapshot that is better than the live state just now. It changes nothing."""
-        return self._set_aside() or self._better()
+        trial = self.run.trial
+        return self.history.rival if trial and not trial.ahead else self._proven_better()
 
     def worth_carrying(self) -> Snapshot | None:
         """In an incident, the snapshot that a resumed run may want to go back to."""
-        run = self.run
-        troubled = run.incident is not None or self._step.own.streak.blown_up
-        return self._set_aside() or (run.history.best() if troubled else None)
+        turn = self._turn
+        high = (turn.seen.loss or 0.0) > t.ABSURD * abs(turn.recent.first or math.inf)
+        troubled = high or self.run.incident is not None or turn.kind is Step.ABSURD
+        return self.vouched() or (self.history.best() if troubled else None)
 
     def export(self, as_vouched: bool = False) -> dict[str, Any]:
         """As builtins; as of the live state, or of the one that is vouched for."""
-        run, better = self.run, self.vouched() if as_vouched else None
-        if better is None:
-            return stored.dump(run)
-        optimizers = []
-        for index, each in enumerate(run.optimizers):
-            ceiling = each.ceiling.copy()
-            if run.trial is not None and better is run.history.stash:
-                ceiling.go_back_to(run.trial.ceilings[index])
-            predictor = better.predictors[index] if index < len(better.predictors) else Predictor()
-            optimizers.append(OptimizerState(predictor, ceiling))
-        budgets = replace(run.budgets, updates=better.updates)
-        return stored.dump(replace(run, optimizers=optimizers, budgets=budgets))
+        run = self.run
+        if as_vouched and (better := self.vouched()):
+            budgets = replace(run.budgets, updates=better.updates)
+            ceiling = (
+                run.trial.ceiling if run.trial and better is run.history.rival else run.ceiling
+            )
+            run = replace(
+                run,
+                recents=better.recents,
+                progress=better.progress,
+                budgets=budgets,
+                ceiling=ceiling,
+            )
+        return stored.dump(run)
 
-    # From findings to a plan.
+    # The flow of a step.
 
-    def _answer(self) -> Plan:
-        step, queue = self._step, self._findings
-        plan = step.plan
-        while queue and not plan.compare:
-            finding = queue.pop(0)
-            if (remedy := self._remedy(finding)) is None:
-                continue
-            if finding not in ALREADY_EXPLAINED:
-                step.explain(finding)
-            if remedy is Remedy.STOP and finding is not Finding.FAULT_PERSISTS:
-                step.cause = self._cause_in_stop_mode()
-            found = getattr(step, remedy.value)()
-            if plan.restore is not None or plan.stop is not None:
-                queue.clear()  # they were about weights that are gone
-            queue[:0] = [] if found is None else [found]
-        if plan.compare:
-            return plan
-        if plan.update and not math.isfinite(step.seen.grad_norm or 0.0) and step.kind in BAD_STATE:
-            step.kind, self._findings = Step.NON_FINITE, [Finding.BAD_BATCH]  # no rollback took it
-            return self._answer()
-        if plan.update:
-            self._advance()
-        return self._as_mode_allows(step)
+    def _answer(self, turn: Turn) -> Asking[None]:
+        run, seen = self.run, turn.seen
+        if run.dead and not seen.is_finite:
+            return
+        run.dead = False
+        self._take_in(turn)
+        gate.check_state(turn)
+        if not turn.is_over:
+            yield from gate.check_step(turn)
+        if not turn.plan.update:
+            return
+        if (run.edit_pending or run.expects_change) and turn.kind is not Step.ABSURD:
+            self._accept_edit(turn)
+        if seen.optimizer == run.lead and turn.kind is not Step.NAN_LOSS:
+            yield from self._look_at_progress(turn)
+        if turn.plan.update:
+            self._advance(turn)
 
-    def _remedy(self, finding: Finding) -> Remedy | None:
-        remedy = REMEDIES.get((self.run.state, finding))
-        if remedy is not None and self._config.mode == "stop":
-            return IN_STOP_MODE.get(remedy, remedy)
-        return remedy
+    def _take_in(self, turn: Turn) -> None:
+        """What the user has changed, and what was measured of the weights."""
+        run, seen, ceiling = self.run, turn.seen, self.run.ceiling
+        if self._resumed and ceiling.cap is not None and self.cut:
+            held = f"a cut from before the resume is in force: it has {messages.cut(ceiling)}"
+            turn.notice("cut_in_force", f"{held}. lift_cut() ends it")
+        self._resumed = False
+        if (lowest := min(seen.rates, default=0.0)) < 0 and run.first_time("negative_lr"):
+            turn.reason, what = "negative_lr", f"the learning rate is negative ({lowest:.3g})"
+            turn.note("warn", f"{what}, as when a decay is stepped past its end; held it at zero")
+        if seen.loss is not None:
+            run.last_turns[seen.optimizer] = seen.step
+            if seen.step - run.last_turns.get(run.lead, -t.HISTORY) >= t.HISTORY:
+                run.lead = seen.optimizer
+        if seen.regrouped:
+            turn.recent.forget_norms()
+            run.weight_norm = 0.0, 0
+        if run.expects_change and seen.is_finite:
+            run.recents, run.weight_norm = {}, (0.0, 0)
+            turn.recent = Turn(self._config, run, seen).recent
+        if seen.decay > t.RISE * (seen.decay if run.decay is None else run.decay):
+            turn.new_baseline()  # more regularisation costs training loss, on purpose
+        run.decay = seen.decay if run.progress.best is None or run.decay is None else run.decay
+        if turn.recent.is_jolt(seen.update) and not ceiling.jumped:
+            run.jolted_at = seen.step
+        if seen.moves and not run.mobility and max(seen.moves) > 0 and not seen.corrupt:
+            run.mobility = per_rate([t.FIRST_MOVE * move for move in seen.moves], self._rate_sums)
 
-    def _as_mode_allows(self, step: Remedies) -> Plan:
+    def _accept_edit(self, turn: Turn) -> None:
+        run, recent, loss = self.run, turn.recent, turn.seen.loss
+        rose = loss is not None and (loss - recent.level) > t.STEEP * recent.noise > 0
+        self._end_trial(turn, restore=False)
+        if rose and not run.expects_change:
+            moved = f"the loss moved from {number(recent.level)} to {number(loss or 0.0)}"
+            message = f"the weights were changed outside the optimizer and {moved}; kept the change"
+            turn.notice("weights_edited", message, "rebaseline", old_loss=recent.level)
+        run.edit_pending = run.expects_change = False
+        turn.begin_history()
+
+    def _look_at_progress(self, turn: Turn) -> Asking[None]:
+        run, recent, seen = self.run, turn.recent, turn.seen
+        if len(run.slopes) < t.READINGS and seen.can_compare and run.expected_move > t.FAR:
+            yield from evidence.read_slope(turn)  # before such a rate has ruined the weights
+        if run.too_fast:
+            yield from evidence.answer_too_fast(turn)
+        if self._is_block_over() and not turn.is_over:
+            self._end_block(turn)
+        if run.trial is not None and not turn.is_over:
+            yield from remedy.judge_trial(turn)
+        if recent.age % t.STRIDE == 0 and not turn.is_over:
+            self._assess_risk(turn)
+            yield from evidence.watch(turn)
+        elif run.incident and not turn.is_over and recent.spans(seen.loss or 0.0) > t.ABSURD:
+            yield from evidence.watch(turn)  # rare batches may hold most of the loss
+
+    def _end_block(self, turn: Turn) -> None:
+        run, recent, seen, updates = self.run, turn.recent, turn.seen, self.run.budgets.updates
+        rates = [total / max(self._summed, 1) for total in self._rate_sums] or run.ceiling.rates
+        self._rate_sums, self._summed = [], 0
+        moves = () if turn.was_jolted(t.BLOCK) else seen.moves
+        run.progress.add(Block(updates, recent.level, recent.noise, recent.norm, rates, moves))
+        if updates == t.BLOCK and moves and "lower_lr" not in run.tried:
+            run.mobility = per_rate(moves, rates)
+        run.progress.note_waste(recent.first or 0.0)
+        run.swing *= 0.5 ** (t.BLOCK / updates)
+        # A loss that has risen is for the comparison to explain, and one block says little.
+        if max(moves, default=0.0) > t.WILD or (run.incident is None and updates > t.BLOCK):
+            run.too_fast |= bool(recent.losses) and run.progress.waste > turn.caution * t.FAR
+        if seen.step >= run.backoff.until and not (run.incident or run.trial):
+            if run.ceiling.cap is not None:
+                remedy.let_rate_rise(turn)
+            elif not run.budgets.recent_skips(seen.step):
+                run.tried = {}
+
+    def _assess_risk(self, turn: Turn) -> None:
+        run = self.run
+        run.signals = risk.measure(turn.recent, run.progress, run.ceiling.rate)
+        run.risk = risk.estimate(run.signals, turn.caution)
+        if run.risk >= t.WARN_RISK and not self._warned:
+            turn.reason = "rising_risk"
+            turn.note("warn", messages.about_risk(run), **run.signals)
+        self._warned = run.risk >= (t.WARN_RISK / 2 if self._warned else t.WARN_RISK)
+
+    def _advance(self, turn: Turn) -> None:
+        """An update goes ahead."""
+        run, snapshot = self.run, self.run.history.on_probation()
+        turn.recent.accept(turn.seen)
+        run.budgets.advance()
+        self._rate_sums = [
+            a + b for a, b in zip_longest(self._rate_sums, run.ceiling.rates, fillvalue=0.0)
+        ]
+        self._summed += 1
+        if turn.kind is Step.ABSURD:
+            return
+        if snapshot is not None:
+            snapshot.probation -= 1
+            best, snapshot.block = run.progress.best, next(reversed(run.progress.blocks), None)
+            snapshot.good = not (snapshot.probation or run.incident) and (
+                best is None or turn.recent.latest <= best.loss + best.noise
+            )
+        elif run.budgets.updates >= run.next_snapshot:
+            turn.take_snapshot()
+
+    def _is_block_over(self) -> bool:
+        blocks = self.run.progress.blocks
+        return self.run.budgets.updates - (blocks[-1].age if blocks else 0) >= t.BLOCK
+
+    def _proven_better(self) -> Snapshot | None:
+        incident = self.run.incident
+        if any(recent.blamed for recent in self.run.recents.values()):
+            return self.history.best() if incident else self.history.newest()
+        return self.history.best() if incident and incident.is_damage else None
+
+    def _end_trial(self, turn: Turn, restore: bool) -> None:
+        """Before its time, so a remedy that has not shown itself to be better goes."""
+        if self.run.trial is not None and not self.run.trial.ahead:
+            remedy.take_back(turn, restore)
+
+    def _as_mode_allows(self, turn: Turn) -> Plan:
         """An observer cannot know how the run would have answered a remedy.
 
         So it reports each incident up to its first heavy one, and takes what follows as normal.
         """
-        plan, run = step.plan, self.run
+        plan, run = turn.plan, self.run
+        if plan.restore is not None:
+            self._rate_sums, self._summed = [], 0
         if self._config.mode != "observe":
             return plan
         if any(decision.action in HEAVY for decision in plan.decisions):
-            step.start_afresh(run.budgets.furthest)
-            run.dead = not step.seen.is_finite
-            if plan.decisions[-1].reason == Finding.TOO_FAST.value:
-                run.next_contest = t.STREAK * step.seen.step
-            for each in run.optimizers:
-                each.predictor.forget_levels()
-                each.ceiling.lift()
-            self.begin(step.seen.step + 1)
+            backoff, first = run.backoff, turn.recent.first
+            turn.start_afresh(run.budgets.furthest)
+            run.recents[turn.seen.optimizer] = Recent(first=first)
+            run.ceiling.lift()
+            run.dead, run.backoff = not turn.seen.is_finite, backoff
+            backoff.begin(turn.seen.step, lost_at=run.ceiling.rate)
+            self.begin(turn.seen.step + 1)
         return Plan(decisions=[replace(decision, applied=False) for decision in plan.decisions])
 
-    def _advance(self) -> None:
-        """An update goes ahead."""
-        step, run = self._step, self.run
-        sound, snapshot = step.kind is not Step.WILD, run.history.on_probation()
-        if sound and snapshot is not None and step.plan.snapshot is None:
-            snapshot.probation -= 1
-            if not snapshot.probation:
-                now = self.run.lead.predictor.assessment
-                run.history.trust(snapshot, good=bool(run.adversarial) or now.is_at_best)
-        elif sound and snapshot is None and run.budgets.updates + 1 >= run.next_snapshot:
-            step.take_snapshot()
-        run.budgets.advance()
-
-    def _remark(self) -> None:
-        """Says once what is odd about the rate."""
-        step = self._step
-        ceiling = step.own.ceiling
-        if self._resumed and ceiling.cap is not None and ceiling.scales:
-            step.reason = "cut_in_force"
-            held = f"a cut from before the resume is in force: it has {messages.cut(ceiling)}"
-            step.note("warn", f"{held}. lift_cut() ends it", notice=True)
-        self._resumed = False
-        if ceiling.scales and min(ceiling.schedule) < 0 and self.run.first_time("negative_lr"):
-            step.reason = "negative_lr"
-            what = f"the learning rate is negative ({min(ceiling.schedule):.3g})"
-            step.note("warn", f"{what}, as when a decay is stepped past its end; held it at zero")
-
-    def _set_aside(self) -> Snapshot | None:
-        """The live state that an experiment has replaced, for as long as it is the better one."""
-        run, trial = self.run, self.run.trial
-        if run.hold is not None:
-            return None if run.hold.for_streak else run.history.stash
-        return run.history.stash if trial and trial.is_unproven_contest else None
-
-    def _better(self) -> Snapshot | None:
-        """A snapshot to go back to, where there is evidence of damage and no verdict yet."""
-        run, own = self.run, self._step.own
-        streak = own.streak
-        if self._config.mode != "protect":
-            return None
-        if streak.blown_up and streak.old_weights_pass:
-            return cuts.last_sound(run, 0, self._step.seen.step - streak.steps, None)
-        if run.incident is None or not run.incident.shows_damage(run.lead.predictor.assessment):
-            return None
-        return run.history.best() if causes.loss_measures_quality(run, run.lead) else None
-
-    def _settle_experiment(self, remedies: Remedies) -> bool:
-        if self._set_aside() is None:
-            return False
-        if self.run.hold is not None:
-            self.run.incident = None
-            remedies.end_hold()
-        else:
-            remedies.take_back()
-        return True
-
-    def _cause_in_stop_mode(self) -> str | None:
-        own, kind = self._step.own, self._step.kind
-        if kind in (Step.NON_FINITE, Step.CORRUPT) and not causes.is_blow_up(own):
-            return None
-        if causes.rate_is_suspect(own):
-            return "learning_rate"
-        return "outlying_batches" if kind is Step.OUTLIER else "unknown"
-
-    def _between_steps(self, step: int, reason: str, why: str) -> Remedies:
-        seen = Observation(step, None, None, optimizer=self.run.optimizers.index(self.run.lead))
-        remedies = Remedies(self._config, self.run, seen)
-        remedies.reason, remedies.why = reason, why
-        return remedies
-
-    def _open(self, seen: Observation) -> Remedies:
-        own = self._optimizer(seen.optimizer)
-        if seen.rates:
-            own.ceiling.follow(seen.rates, seen.has_scheduler)
-        for index, rates in seen.partners.items():
-            self._optimizer(index).ceiling.follow(rates, seen.has_scheduler)
-        return Remedies(self._config, self.run, seen)
-
-    def _optimizer(self, index: int) -> OptimizerState:
-        while len(self.run.optimizers) <= index:
-            self.run.optimizers.append(OptimizerState(Predictor(self._caution)))
-        return self.run.optimizers[index]
+    def _between_steps(self, step: int) -> Turn:
+        return Turn(self._config, self.run, Observation(step, None, None, optimizer=self.run.lead))

@@ -1,77 +1,53 @@
 """What the policy remembers. It lives outside the snapshots, so that no retry is the same twice."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
+from operator import mul
 
-from autoguard.decide.budgets import Budgets
+from autoguard.decide.budgets import Backoff, Budgets
 from autoguard.decide.ceiling import Ceiling
-from autoguard.decide.experiments import Hold, Incident, Trial
-from autoguard.decide.ladder import State
-from autoguard.decide.snapshot_history import SnapshotHistory
-from autoguard.predict.predictor import Predictor
-
-
-class Alert(IntEnum):
-    """How far up the ladder a rising risk has led."""
-
-    CALM = 0
-    WARNED = 1
-    TIGHTENED = 2
+from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
+from autoguard.predict.progress import Progress
+from autoguard.predict.recent import Recent
 
 
 @dataclass(slots=True)
-class Streak:
-    """Steps in a row whose loss was absurd, or whose gradient was not finite.
+class Incident:
+    """A high loss that is being given time to heal.
 
     Attributes:
-        blown_up: One of them had a finite loss that was far too high.
-        old_weights_pass: The verdict of an experiment on these batches, once there is one.
+        since: The step at which it was noticed.
+        sudden: The loss jumped, and did not creep up.
+        gaps: At each look, by how much the live weights were worse than the best snapshot.
+        peak: The largest rise of the loss in the meantime.
+        peak_risk: The same, of the risk.
+        is_damage: Shown to be so, with no remedy to be had.
     """
 
-    steps: int = 0
-    blown_up: bool = False
-    old_weights_pass: bool | None = None
+    since: int
+    sudden: bool = False
+    gaps: list[float] = field(default_factory=list)
+    peak: float = 0.0
+    peak_risk: float = 0.0
+    is_damage: bool = False
 
 
 @dataclass(slots=True)
-class OptimizerState:
-    """One optimizer.
+class Trial:
+    """A remedy that must beat the state that it replaced, which is the history's `rival`.
 
     Attributes:
-        alert_since: The step of the last change of the alert.
-        clip_norm: The tightened clip norm, if there is one.
-        unusable: Overflows or batches with no targets, in a row. A few are harmless.
-        nan_losses: Non-finite losses with finite gradients, in a row.
+        began: The count of updates of the weights that it began from.
+        ends: The same, at its verdict.
+        ceiling: The rates before it.
+        ahead: As far as is known, the remedy is the better of the two.
+        leads: At its last steps, by how much.
     """
 
-    predictor: Predictor = field(default_factory=Predictor)
-    ceiling: Ceiling = field(default_factory=Ceiling)
-    alert: Alert = Alert.CALM
-    alert_since: int = 0
-    clip_norm: float | None = None
-    streak: Streak = field(default_factory=Streak)
-    unusable: int = 0
-    nan_losses: int = 0
-
-
-@dataclass(slots=True)
-class LastRollback:
-    """What the next rollback must know of the one before.
-
-    Attributes:
-        took: The steps that the trouble took to come.
-        furthest: How far the run had come.
-        repeats: Rollbacks in a row, with no progress between them.
-        uncut: The rates before its cut, if it made one.
-        cuts_are_futile: A cut has already made no difference to this trouble.
-    """
-
-    step: int
-    took: int
-    furthest: int
-    repeats: int
-    uncut: list[Ceiling] | None = None
-    cuts_are_futile: bool = False
+    began: int
+    ends: int
+    ceiling: Ceiling
+    ahead: bool
+    leads: list[float] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -79,77 +55,77 @@ class RunState:
     """All of it.
 
     Attributes:
-        adversarial: The optimizers have different losses, which may rise in a healthy run.
-            None until two of them have been given one.
-        stood_down_until: A step.
-        calm_since: The step of the last heavy remedy, or of the last rise of a cap.
+        recents: For each objective, by the index of its optimizer.
+        last_turns: The same: the step at which it last had one.
+        lead: The objective whose progress is followed.
+        slopes: The readings that tell whether the loss can judge. None for one that is not clean.
+        too_fast: The weights have moved far for nothing, and that has yet to be answered.
+        jolted_at: The last step after an update that no gradient explains.
+        outliers: The recent steps that had one.
+        swing: A rise of the loss that the data keeps causing. It halves over the run's age.
+        repeats: Rollbacks in a row that led to no progress.
+        mobility: Each group's move for one unit of its rate, as the run's start shows it.
+        decay: The last sum of the weight decays.
+        weight_norm: The size of all the weights at the last check, and their age then.
         next_snapshot: The count of updates at which one is due.
-        next_check: No new incident has a comparison before this step.
-        next_contest: No contest begins before this step.
-        defended_rate: It beat the last remedy. That wait does not cover twice as much.
-        rematch: A contest has been won, and the winner is to meet a still lower rate.
         edit_pending: The user has edited the model, and no usable step has followed yet.
-        familiar_loss: The highest loss that a hold has put down to the data.
-        expects_change: The user has announced a change, and no step has shown it yet.
+        expects_change: The same, for a change that they have announced.
         dead: In `observe` mode, the run went non-finite and has not come back.
+        signals: What the risk is estimated from.
         tried: How often each action was taken since the last long calm.
         said: What has happened at least once, of the things that count only the first time.
     """
 
-    optimizers: list[OptimizerState] = field(default_factory=list)
+    recents: dict[int, Recent] = field(default_factory=dict)
+    last_turns: dict[int, int] = field(default_factory=dict)
+    lead: int = 0
+    progress: Progress = field(default_factory=Progress)
+    ceiling: Ceiling = field(default_factory=Ceiling)
     budgets: Budgets = field(default_factory=Budgets)
+    backoff: Backoff = field(default_factory=Backoff)
     history: SnapshotHistory = field(default_factory=SnapshotHistory)
     incident: Incident | None = None
-    hold: Hold | None = None
     trial: Trial | None = None
-    last_rollback: LastRollback | None = None
-    adversarial: bool | None = None
-    stood_down_until: int | None = None
-    calm_since: int = 0
+    slopes: list[float | None] = field(default_factory=list)
+    too_fast: bool = False
+    jolted_at: int | None = None
+    outliers: list[int] = field(default_factory=list)
+    swing: float = 0.0
+    repeats: int = 0
+    mobility: list[float] = field(default_factory=list)
+    decay: float | None = None
+    weight_norm: tuple[float, int] = (0.0, 0)
     next_snapshot: int = 0
-    next_check: int = 0
-    next_contest: int = 0
-    defended_rate: float = 0.0
-    rematch: bool = False
     edit_pending: bool = False
-    familiar_loss: float | None = None
     expects_change: bool = False
     dead: bool = False
+    risk: float = 0.0
+    signals: dict[str, float] = field(default_factory=dict)
     tried: dict[str, int] = field(default_factory=dict)
     said: list[str] = field(default_factory=list)
 
     @property
-    def state(self) -> State:
-        if self.hold is not None:
-            return State.HOLDING
-        if self.trial is not None:
-            return State.TESTING
-        if self.stood_down_until is not None:
-            return State.STOOD_DOWN
-        return State.TRAINING if self.incident is None else State.WATCHING
-
-    @property
-    def predictors(self) -> list[Predictor]:
-        return [optimizer.predictor for optimizer in self.optimizers]
-
-    @property
-    def lead(self) -> OptimizerState:
-        """Where optimizers share one loss, the first that is given it speaks for all."""
-        for optimizer in self.optimizers:
-            if optimizer.predictor.assessment.has_loss:
-                return optimizer
-        return self.optimizers[0]
-
-    def may_contest(self, step: int) -> bool:
-        return step >= self.next_contest or 0 < 2 * self.defended_rate < self.lead.ceiling.rate
+    def expected_move(self) -> float:
+        """At the present rates, going by the run's start."""
+        return max(map(mul, self.ceiling.rates, self.mobility), default=0.0)
 
     def first_time(self, event: str) -> bool:
         if is_new := event not in self.said:
             self.said.append(event)
         return is_new
 
-    def end_experiments(self) -> None:
-        self.rematch = False
-        self.incident = self.hold = self.trial = self.history.stash = None
-        for optimizer in self.optimizers:
-            optimizer.streak = Streak()
+    def new_snapshot(
+        self, step: int, updates: int, keep: Snapshot | None = None
+    ) -> Snapshot | None:
+        """The caller files it, or makes it the rival."""
+        if (key := self.history.new_key(updates, keep)) is None:
+            return None
+        recents = {index: recent.copy() for index, recent in self.recents.items()}
+        return Snapshot(key, step, updates, recents, self.progress.copy())
+
+    def end_suspicion(self) -> None:
+        self.incident = self.jolted_at = None
+        self.too_fast = False
+
+    def end_trial(self) -> None:
+        self.trial = self.history.rival = None

@@ -1,182 +1,133 @@
 """The policy's state as it is stored. These names are a format: the code's own may change freely.
 
-At most one snapshot is stored, so the experiments, which need more, are not.
+At most one snapshot is stored, so an incident is found anew after a resume, and a trial is not.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from autoguard.decide.budgets import Budgets
+from autoguard import thresholds as t
+from autoguard.decide.budgets import Backoff, Budgets
 from autoguard.decide.ceiling import Ceiling, Group
-from autoguard.decide.run_state import Alert, LastRollback, OptimizerState, RunState
-from autoguard.predict.assessment import Assessment, Level
-from autoguard.predict.predictor import Predictor
+from autoguard.decide.run_state import RunState
+from autoguard.predict.progress import Block, Progress
+from autoguard.predict.recent import Recent
 
 Record = dict[str, Any]
 
-
-def _names(*same: str, **renamed: str) -> dict[str, str]:
-    """Stored names, each with the attribute that holds it today."""
-    return {**{name: name for name in same}, **renamed}
-
-
-RUN = _names(
-    *("adversarial", "stood_down_until", "calm_since", "next_snapshot", "next_check"),
-    *("next_contest", "defended_rate", "familiar_loss", "expects_change", "dead"),
-    *("tried", "said"),
+RUN = (
+    "lead",
+    "slopes",
+    "outliers",
+    "swing",
+    "repeats",
+    "mobility",
+    "decay",
+    "next_snapshot",
+    "expects_change",
+    "dead",
+    "risk",
+    "tried",
+    "said",
 )
-BUDGETS = _names("skips", "rollbacks", "cuts", "updates", "furthest")
-ROLLBACK = _names("step", "took", "furthest", "repeats", "cuts_are_futile")
-OPTIMIZER = _names("alert_since", "clip_norm", "unusable", "nan_losses")
-CEILING = _names("schedule", "jumped", "flat")
-GROUP = _names("scheduled", "cap", "peak")
-STATISTICS = _names(
-    *(
-        "age",
-        "losses",
-        "norms",
-        "span",
-        "accepted",
-        "peak_norm",
-        "spikes",
-        "rate",
-        "mobility",
-        "first_size",
-        "growth",
-        "first_norm",
-        "first_mobility",
-        "rates",
-    ),
-)
-ASSESSMENT = _names(
-    *("age", "has_loss", "latest", "earlier", "untrained", "gain", "signed"),
-    *("top_rate", "steady_rate", "tried_rate", "risk", "signals"),
-)
-LEVEL_OF_VERSION_1 = _names("loss", "noise", "norm", "high_norm", "rate")
-LEVEL = {**LEVEL_OF_VERSION_1, **_names("mobility", "growth")}
+BUDGETS = ("skips", "rollbacks", "cuts", "updates", "furthest")
+BACKOFF = ("until", "wait", "lost_at")
+CEILING = ("jumped", "flat")
+GROUP = ("scheduled", "cap", "peak")
+RECENT = ("age", "first", "losses", "norms", "peak", "updates", "unusable")
+PROGRESS = ("since", "proven_rate", "waste", "mark")
+BLOCK = ("age", "loss", "noise", "norm", "rates", "moves")
 
 
 def dump(run: RunState) -> Record:
-    last = run.last_rollback
+    progress = run.progress
     return {
-        **_write(run, RUN),
-        "budgets": _write(run.budgets, BUDGETS),
-        "last_rollback": last and _write(last, ROLLBACK),
-        "optimizers": [_dump_optimizer(each) for each in run.optimizers],
+        **_fields(run, RUN),
+        "weight_norm": list(run.weight_norm),
+        "budgets": _fields(run.budgets, BUDGETS),
+        "backoff": _fields(run.backoff, BACKOFF),
+        "ceiling": _fields(run.ceiling, CEILING),
+        "groups": [_fields(group, GROUP) for group in run.ceiling.groups],
+        "objectives": {
+            str(i): _fields(each, RECENT) for i, each in run.recents.items() if each.age
+        },
+        "progress": _fields(progress, PROGRESS),
+        "blocks": [_fields(block, BLOCK) for block in progress.blocks],
+        "best": progress.best and _fields(progress.best, BLOCK),
+        "lows": list(map(list, progress.lows)),
     }
 
 
-def load(saved: Mapping[str, Any], caution: float) -> RunState:
+def load(saved: Mapping[str, Any]) -> RunState:
     """Raises `KeyError`, `TypeError` or `ValueError` if it is damaged."""
-    last = saved["last_rollback"]
-    return RunState(
-        optimizers=[_load_optimizer(each, caution) for each in saved["optimizers"]],
-        budgets=Budgets(**_read(saved["budgets"], BUDGETS)),
-        last_rollback=last and LastRollback(**_read(last, ROLLBACK)),
-        **_read(saved, RUN),
-    )
-
-
-def _dump_optimizer(own: OptimizerState) -> Record:
-    predictor, now = own.predictor, own.predictor.assessment
-    return {
-        **_write(own, OPTIMIZER),
-        "alert": own.alert.name.lower(),
-        "ceiling": _write(own.ceiling, CEILING),
-        "groups": [_write(group, GROUP) for group in own.ceiling.groups],
-        "statistics": _write(predictor, STATISTICS),
-        "weight_norm": list(predictor.weight_norm),
-        "assessment": _write(now, ASSESSMENT),
-        "recent": _write(now.recent, LEVEL),
-        "best": _write(now.best, LEVEL),
-    }
-
-
-def _load_optimizer(saved: Record, caution: float) -> OptimizerState:
-    levels = {name: Level(**_read(saved[name], LEVEL)) for name in ("recent", "best")}
+    blocks = [Block(**_fields(block, BLOCK)) for block in saved["blocks"]]
+    best = saved["best"] and Block(**_fields(saved["best"], BLOCK))
+    lows = [(age, low, rate) for age, low, rate in saved["lows"]]
+    groups = [Group(**_fields(group, GROUP)) for group in saved["groups"]]
     size, age = saved["weight_norm"]
-    predictor = Predictor(
-        caution,
+    return RunState(
+        recents={int(i): Recent(**_fields(own, RECENT)) for i, own in saved["objectives"].items()},
+        progress=Progress(blocks, best, lows, **_fields(saved["progress"], PROGRESS)),
+        ceiling=Ceiling(groups, resumed=True, **_fields(saved["ceiling"], CEILING)),
+        budgets=Budgets(**_fields(saved["budgets"], BUDGETS)),
+        backoff=Backoff(**_fields(saved["backoff"], BACKOFF)),
         weight_norm=(size, age),
-        assessment=Assessment(**levels, **_read(saved["assessment"], ASSESSMENT)),  # type: ignore[arg-type]
-        **_read(saved["statistics"], STATISTICS),
+        **_fields(saved, RUN),
     )
-    groups = [Group(**_read(group, GROUP)) for group in saved["groups"]]
-    ceiling = Ceiling(groups, resumed=True, **_read(saved["ceiling"], CEILING))
-    ceiling.refresh()
-    alert = Alert[saved["alert"].upper()]
-    return OptimizerState(predictor, ceiling, alert, **_read(saved, OPTIMIZER))
 
 
-def _write(source: object, names: Mapping[str, str]) -> Record:
-    return {stored: _copied(getattr(source, name)) for stored, name in names.items()}
+def _fields(source: Any, names: tuple[str, ...]) -> Record:
+    values = (source[n] if isinstance(source, Mapping) else getattr(source, n) for n in names)
+    copies = (value.copy() if isinstance(value, list | dict) else value for value in values)
+    return dict(zip(names, copies, strict=True))
 
 
-def _read(saved: Mapping[str, Any], names: Mapping[str, str]) -> Record:
-    return {name: _copied(saved[stored]) for stored, name in names.items()}
-
-
-def _copied(value: Any) -> Any:
-    return value.copy() if isinstance(value, list | dict) else value
+def from_version_2(old: Mapping[str, Any]) -> Record:
+    """The same run in today's format. A tightened clip norm, which no longer exists, is let go."""
+    budgets, own = Budgets(**_fields(old["budgets"], BUDGETS)), old["optimizers"]
+    run = RunState(budgets=budgets, **_fields(old, ("next_snapshot", "dead", "tried")))
+    run.said, run.expects_change = list(old.get("said", [])), old.get("expects_change", False)
+    groups = [Group(**_fields(group, GROUP)) for each in own for group in each["groups"]]
+    run.ceiling = Ceiling(groups, jumped=any(each["ceiling"]["jumped"] for each in own))
+    if run.ceiling.cap is not None or old["last_rollback"]:
+        run.backoff.begin(old["calm_since"])
+    for index, each in enumerate(own):
+        past, now, best = each["statistics"], each["assessment"], each["best"]
+        first = now["untrained"] if past["losses"] else None
+        usual = past["losses"], past["norms"], past["peak_norm"]
+        run.recents[index] = Recent(past["age"], first, *usual, unusable=each["unusable"])
+        if past["losses"] and run.progress.best is None and budgets.updates >= t.BLOCK:
+            run.lead, run.weight_norm = index, tuple(each["weight_norm"])
+            run.progress = Progress(since=budgets.updates - t.BLOCK, proven_rate=now["top_rate"])
+            level = best["loss"], best["noise"], best["norm"]
+            run.progress.add(Block(budgets.updates, *level, [best["rate"]], []))
+    return dump(run)
 
 
 def from_version_1(old: Mapping[str, Any]) -> Record:
-    """The same run in today's format.
+    """The same run in version 2, as far as that is read.
 
     A checkpoint from a hold has the restored weights, so that rollback stands, with the cut that
     it was about to make.
     """
-    spent, relapse, trial = old["budgets"], old["relapse"], old["trial"]
-    run = RunState(
-        optimizers=[_optimizer_of_version_1(each) for each in old["channels"]],
-        budgets=Budgets(
-            *(spent[key] for key in ("skips", "rollbacks", "cuts", "depth", "furthest"))
-        ),
-        adversarial=len(old["channels"]) > 1 or None,
-        **{key: old[key] for key in ("calm_since", "next_snapshot", "dead", "tried")},
-    )
-    if relapse is not None:
-        took = relapse["step"] - relapse["to_step"]
-        run.last_rollback = LastRollback(
-            relapse["step"], took, relapse["furthest"], relapse["count"]
-        )
+    spent, trial = old["budgets"], old["trial"]
+    optimizers = [_optimizer_of_version_1(each) for each in old["channels"]]
     if trial is not None and trial["cut_to"] is not None:
-        ceiling = run.optimizers[trial["channel"]].ceiling
-        if trial["cut_to"] < ceiling.rate:
-            ceiling.cut(trial["cut_to"])
-    return dump(run)
+        for group in optimizers[trial["channel"]]["groups"]:
+            if trial["cut_to"] < group["scheduled"] * Group(**group).scale:
+                group["cap"], group["peak"] = trial["cut_to"], group["scheduled"]
+    budgets = {**spent, "updates": spent["depth"]}
+    return {**old, "budgets": budgets, "optimizers": optimizers, "last_rollback": old["relapse"]}
 
 
-def _optimizer_of_version_1(old: Record) -> OptimizerState:
-    base, rates = old["predictor"]["baseline"], old["ceiling"]
-    recent, best = (Level(**_read(base[name], LEVEL_OF_VERSION_1)) for name in ("recent", "best"))
-    assessment = Assessment(
-        age=base["count"],
-        has_loss=bool(base["losses"]),
-        latest=recent.loss,
-        recent=recent,
-        earlier=recent.loss,
-        best=best,
-        untrained=base["start_loss"],
-        gain=max(base["start_loss"] - best.loss, 0.0),
-        signed=base["signed"],
-        top_rate=base["top_rate"],
-        tried_rate=max(base["top_rate"], recent.rate),
-        risk=old["predictor"]["risk"],
-    )
-    predictor = Predictor(
-        age=base["count"],
-        losses=base["losses"],
-        norms=base["norms"],
-        span=max(abs(base["start_loss"]), abs(best.loss)),
-        peak_norm=base["peak_norm"],
-        rate=recent.rate,
-        weight_norm=(base["weight_norm"], base["weighed_at"]),
-        assessment=assessment,
-    )
-    groups = [Group(each["scheduled"], each["ceiling"], each["peak"]) for each in rates["groups"]]
-    jumped = any(each["jumped"] for each in rates["groups"])
-    ceiling = Ceiling(groups, rates["schedule"], jumped=jumped)
-    ceiling.refresh()
-    alert = Alert(old["alert"]), old["alert_since"], old["clip_norm"]
-    return OptimizerState(predictor, ceiling, *alert, unusable=old["unusable"])
+def _optimizer_of_version_1(old: Record) -> Record:
+    base, groups = old["predictor"]["baseline"], old["ceiling"]["groups"]
+    return {
+        "groups": [{**_fields(g, ("scheduled", "peak")), "cap": g["ceiling"]} for g in groups],
+        "ceiling": {"jumped": any(group["jumped"] for group in groups)},
+        "statistics": {**base, "age": base["count"]},
+        "assessment": {"untrained": base["start_loss"], "top_rate": base["top_rate"]},
+        "best": base["best"],
+        "weight_norm": (base["weight_norm"], base["weighed_at"]),
+        "unusable": old["unusable"],
+    }

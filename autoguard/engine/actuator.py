@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from autoguard import upstream
-from autoguard.act import memory
+from autoguard.act import memory, slope
 from autoguard.act.comparison import Comparison, Recompute
 from autoguard.act.scale import ScaleKeeper
 from autoguard.act.snapshots import INTERRUPTED, Snapshots
@@ -77,6 +77,13 @@ class Actuator:
             if math.isfinite(live) and not abs(live) >= abs(loss) / now.micro_batches:
                 return dict.fromkeys(sides, loss)  # the trouble is in a micro-batch that is gone
         return losses
+
+    def slope(self, change: float, now: Measured) -> float | None:
+        losses = partial(self.comparison.losses, self._monitor.window.recomputes)
+        loss, norm = None if now.in_part else now.seen.loss, now.seen.grad_norm or 0.0
+        return slope.measure(
+            losses, self.store, self._monitor.meter, now.params, norm, loss, change
+        )
 
     def only_live_weights_raise(self, again: Recompute, key: int, kind: type[Exception]) -> bool:
         return self.can_compare and self.comparison.only_live_weights_raise(
@@ -168,7 +175,7 @@ class Actuator:
                 self.stale = set(range(len(self._state.optimizers))) - {now.seen.optimizer}
         if plan.rolls_back:
             self._scale.restore()
-        if now is not None and now.seen.partners:
+        if now is not None and now.members[1:]:
             self.due, plan.snapshot = plan.snapshot, None
         for key in filter(None, (plan.base, plan.snapshot)):
             self.snapshot(key, keep)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from autoguard.config import GuardConfig
 from autoguard.decide.policy import Policy
-from autoguard.decide.stored import from_version_1
+from autoguard.decide.stored import from_version_1, from_version_2
 from autoguard.record.recorder import Recorder, Tally
 
 VERSION = 3
@@ -48,7 +48,7 @@ def dump(
 
 
 def load(stored: Any, config: GuardConfig) -> tuple[Saved, Policy, Tally]:
-    version = stored.get("version") if isinstance(stored, dict) else None
+    version: Any = stored.get("version") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise ValueError(
             f"this checkpoint holds guard state of version {version}, and this autoguard reads "
@@ -56,8 +56,8 @@ def load(stored: Any, config: GuardConfig) -> tuple[Saved, Policy, Tally]:
         )
     try:
         fields = json.loads(stored["state"])
-        if version == 1:
-            fields["policy"] = from_version_1(fields["policy"])
+        for migrate in (from_version_1, from_version_2)[version - 1 :] if fields["policy"] else ():
+            fields["policy"] = migrate(fields["policy"])
         saved = Saved.model_validate(fields)
         return saved, Policy(config, saved.policy), TypeAdapter(Tally).validate_python(saved.tally)
     except (ValueError, LookupError, TypeError, AttributeError) as error:

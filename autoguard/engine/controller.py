@@ -1,11 +1,13 @@
 """Owns the parts of one guard, and carries out whatever comes with no step."""
 
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -18,9 +20,11 @@ from autoguard.config import GuardConfig
 from autoguard.decide.plan import Plan
 from autoguard.decide.policy import Policy
 from autoguard.diagnose import ids, settings
+from autoguard.diagnose.audit import non_finite
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain
 from autoguard.diagnose.origin import agree
+from autoguard.diagnose.probe import Hook
 from autoguard.engine import checkpoint, custody, startup, stopping
 from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Monitor
@@ -43,6 +47,7 @@ class Controller:
         process_group: The ranks that train the model; None for all.
         save_checkpoint: The framework's way to write the checkpoint of a stop, if it has one.
         folder: For that checkpoint and for batches, if they are not to lie beside the log.
+        remaining: The steps that the run has left, if a trainer says so.
         replicated: Weak references to the DDP modules.
     """
 
@@ -62,6 +67,7 @@ class Controller:
         self.state = state
         self.save_checkpoint: SaveCheckpoint | None = None
         self.folder: Path | None = None
+        self.remaining = math.inf
         self.replicated: list[Any] = []
         self.optional = OptionalWork()
         self.attempt = self.optional.attempt
@@ -69,6 +75,7 @@ class Controller:
         self.actuator: Actuator | None = None  # None until the first step, and when observing
         self.first_step: int | None = None
         self.busy = False  # so a hook that fires now is the guard's own doing
+        self.save_hooks = ExitStack()
         self.ids = ids.IdCheck(self._on_bad_ids)
         self.bad_ids: Fault | None = None
         self.place: dict[str, Any] = {}  # the epoch and the batch, where they are given
@@ -87,11 +94,14 @@ class Controller:
         self.join_ranks()
         state, ranks, mode, attempt = self.state, self.ranks, self.config.mode, self.attempt
         audit = self.monitor.inspector.audit
+        self.save_hooks.close()
         self.replicated = startup.check_running(state, ranks)
         self.first_step = self.step
         self.recorder.start(self.step, ranks, self.config)
         # If weights were loaded after the buffers were copied, that copy is out of date.
-        self.take_in_changes(new_buffers=bool(attempt(Task.EDITS, self.monitor.edits.begin)))
+        self.take_in_changes(
+            new_buffers=bool((attempt(Task.EDITS, self.monitor.edits.look) or [0])[0])
+        )
         for notice in attempt(Task.AUDIT, lambda: [*settings.check_settings(state, audit)]) or ():
             self.notice(*notice)
         if fault := agree(attempt(Task.AUDIT, audit.find_at_start), ranks):
@@ -105,11 +115,14 @@ class Controller:
             self.actuator.comparison.watchers.append(self.ids)
             if self.config.recompute and (message := startup.recompiles_to_compare(state)):
                 self.recorder.warn_once("torch.compile", message)
+            for model in state.models if ranks.size == 1 else ():
+                if not isinstance(model, torch.jit.ScriptModule):
+                    self.save_hooks.enter_context(
+                        model.register_state_dict_pre_hook(Hook(self._before_save))
+                    )
             if self.actuator.store.budget:
                 attempt(Task.SNAPSHOTS, state.note_first_values)
-            custody.take_up_carried(self, self.actuator)
-        self.carry_out(Plan(snapshot=self.ask(self.policy.begin, self.step, len(state.optimizers))))
-        custody.catch_up(self)
+        custody.begin_history(self)
         while self._requests:
             self.between_steps(*self._requests.pop(0))
 
@@ -119,6 +132,7 @@ class Controller:
         if self.actuator is not None:
             self.attempt(Task.SNAPSHOTS, self.actuator.store.backfill)
         self.monitor.scan()
+        self.monitor.scan_movement()
         if new_buffers:
             self.attempt(Task.BUFFERS, self.state.buffers.restore, True)
             self.attempt(Task.BUFFERS, self.state.buffers.save)
@@ -139,6 +153,11 @@ class Controller:
             seen = Observation(self.step, None, None, origin=fault.cause, corrupt=True)
             self.carry_out(self.ask(self.policy.decide, seen), fault)
         return True
+
+    def _before_save(self, *_: Any) -> None:
+        spoilt = None if self.busy else self.attempt(Task.AUDIT, non_finite, self.state.weights)
+        if spoilt:
+            self.ensure_finite()
 
     def between_steps(self, question: Callable[..., Plan], *arguments: Any) -> None:
         if self.first_step is None:
@@ -249,6 +268,7 @@ class Controller:
             self.share_setbacks()
         self.monitor.close()
         self.ids.remove()
+        self.save_hooks.close()
         self.recorder.finish(self.step, outcome)
         self.first_step = self.actuator = None
 

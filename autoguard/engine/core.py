@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autoguard.act.comparison import Recompute
+from autoguard.act.comparison import Recompute, mark_streams
 from autoguard.act.salvage import SaveCheckpoint
 from autoguard.act.scale import Scaling
 from autoguard.act.state import Stateful, TrainingState
@@ -109,6 +109,7 @@ class Engine:
     def release(self) -> None:
         """Lets go of the models, the optimizers and the snapshots."""
         self._control.monitor.close()
+        self._control.save_hooks.close()
         self._control.take_up(TrainingState())
         self._stepper = Stepper(self._control)
 
@@ -125,7 +126,7 @@ class Engine:
 
     @property
     def risk(self) -> float:
-        return self._control.policy.risk
+        return self._control.policy.run.risk
 
     @property
     def log_path(self) -> os.PathLike[str] | None:
@@ -191,9 +192,10 @@ class Engine:
 
     # Before a step.
 
-    def begin_batch(self, batch: Any, epoch: int, index: int | None = None) -> None:
+    def begin_batch(self, batch: Any, epoch: int, index: int | None, remaining: float) -> None:
         """Where the framework gives them, they are named in decisions and in a diagnosis."""
         self._control.place = {"epoch": epoch, "batch": index}
+        self._control.remaining = remaining
         self._control.monitor.note_batch(batch)
 
     def forward(
@@ -213,6 +215,8 @@ class Engine:
         """
         if self.replaying:
             return compute()
+        if again is not None and self._control.policy.may_probe:
+            again.rewind = self.mark_streams()
         try:
             result = compute()
         except Exception as error:
@@ -224,6 +228,9 @@ class Engine:
         if again is not None:
             self._control.monitor.window.add_recompute(again, only_one)
         return result
+
+    def mark_streams(self) -> Callable[[], Any]:
+        return mark_streams({weight.device for weight in self._control.state.weights})
 
     def stand_in(
         self,

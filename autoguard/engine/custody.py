@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from autoguard.act import portable
 from autoguard.decide.plan import Plan
 from autoguard.diagnose.audit import non_finite
-from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Measured
 from autoguard.engine.resilience import Task
 from autoguard.measure.shards import local
@@ -23,7 +24,7 @@ def take_in_edits(control: "Controller", sizes: Sequence[float] | None = None) -
         control.state.drop_derived_weights()
         own = [float(size) for size in control.attempt(Task.EDITS, edits.look) or [0.0] * 3]
         sizes = [sum(column) for column in zip(*control.ranks.gather(own), strict=True)]
-    if not control.policy.edit_pending:
+    if not control.policy.run.edit_pending:
         edits.pending.clear()
     if not (sizes[0] or sizes[2]):
         return False
@@ -41,7 +42,9 @@ def take_in_edits(control: "Controller", sizes: Sequence[float] | None = None) -
 def is_touched(control: "Controller") -> bool:
     """Collective. Whether the weights are other than the guard's last step left them."""
     take_in_edits(control)
-    return control.policy.edit_pending or any(control.ranks.gather(control.monitor.edits.touched))
+    return control.policy.run.edit_pending or any(
+        control.ranks.gather(control.monitor.edits.touched)
+    )
 
 
 def catch_up(control: "Controller") -> None:
@@ -70,15 +73,15 @@ def move_snapshots(
         _sparing_edits(control, move)
     else:
         move()
-        control.attempt(Task.EDITS, control.monitor.edits.restart)
+        control.monitor.restart()
     carried = control.ask(control.policy.worth_carrying)
     actuator.store.assemble(carried and carried.key)
 
 
 def _sparing_edits(control: "Controller", restore: Callable[[], None]) -> None:
     edits = control.monitor.edits
-    written = [tensor for tensor in edits.pending if not non_finite([tensor])]
-    buffers = [b for b in control.state.buffers.live().values() if not non_finite([b])]
+    written = list(filter(_is_sound, edits.pending))
+    buffers = list(filter(_is_sound, control.state.buffers.live().values()))
     kept = [(t, local(t).to("cpu", copy=True)) for t in (written + buffers if written else [])]
     restore()
     for tensor, values in kept:
@@ -87,7 +90,13 @@ def _sparing_edits(control: "Controller", restore: Callable[[], None]) -> None:
     if any(control.ranks.gather(bool(written))):
         control.attempt(Task.BUFFERS, control.state.buffers.save)
         control.policy.note_edit()
-    control.attempt(Task.EDITS, edits.restart)
+    control.monitor.restart()
+
+
+def _is_sound(tensor: Tensor) -> bool:
+    """Minus infinity in a buffer is a mask."""
+    mask = not tensor.requires_grad and tensor.is_floating_point()
+    return not non_finite([local(tensor).clamp(min=0) if mask else tensor])
 
 
 def lend(control: "Controller") -> bool:
@@ -99,7 +108,7 @@ def lend(control: "Controller") -> bool:
         if not (better := control.ask(control.policy.vouched)) or is_touched(control):
             return False
         actuator.exchange(better.key)
-        control.attempt(Task.EDITS, control.monitor.edits.restart)
+        control.monitor.restart()
         if actuator.lent is not None:
             given = f"trusted_state() gave the weights of step {better.step}"
             control.notice("older_weights_given", f"{given}, as they are better just now")
@@ -113,7 +122,7 @@ def pack(control: "Controller") -> dict[str, Any] | None:
     best = control.policy.worth_carrying()
     if (
         not best
-        or control.policy.edit_pending
+        or control.policy.run.edit_pending
         or not (trees := control.actuator.store.trees(best.key))
     ):
         return None
@@ -122,19 +131,22 @@ def pack(control: "Controller") -> dict[str, Any] | None:
     return {**packed, "step": best.step, "updates": best.updates, "live": live}
 
 
-def take_up_carried(control: "Controller", actuator: Actuator) -> None:
-    """Collective, at a resume."""
-    packed, control.carried = control.carried, None
-    unpack = partial(control.attempt, Task.SNAPSHOTS, portable.unpack, control.state)
-    unedited = packed and packed["live"] == control.attempt(
-        Task.EDITS, control.monitor.edits.checksum
-    )
-    trees = unpack(packed, control.ranks) if unedited else None
-    place = (packed["step"], packed["updates"]) if packed else ()
+def begin_history(control: "Controller") -> None:
+    """Collective. The first snapshot, and at a resume the one that the checkpoint carries."""
+    packed, actuator, control.carried = control.carried, control.actuator, None
+    trees = place = None
+    if packed and actuator:
+        place = packed["step"], packed["updates"]
+        if packed["live"] == control.attempt(Task.EDITS, control.monitor.edits.checksum):
+            trees = control.attempt(
+                Task.SNAPSHOTS, portable.unpack, control.state, packed, control.ranks
+            )
     views = control.ranks.gather((place, bool(trees)))
-    if trees and set(views) == {(place, True)}:
-        if key := control.ask(control.policy.carry_over, *place):
-            actuator.store.adopt(key, trees)
-    elif any(place for place, _ in views):
+    if not (agreed := set(views) == {(place, True)}) and any(place for place, _ in views):
         misfit = "the checkpoint's snapshot does not go with these weights or these ranks"
         control.notice("snapshot_failed", f"{misfit}, so no rollback goes beyond the resume")
+    if keys := control.ask(control.policy.begin, control.step, place if agreed else None):
+        if actuator and trees and agreed:
+            actuator.store.adopt(keys[0], trees)
+        control.carry_out(Plan(snapshot=keys[-1]))
+    catch_up(control)

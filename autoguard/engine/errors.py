@@ -41,14 +41,14 @@ def is_bad_step(
         if fault is not None:
             _explain_before_it_rises(control, error, fault)
         return False
-    key = control.policy.history.newest_trusted_key()
+    older = control.policy.history.newest()
     is_check = isinstance(error, CHECKS) and not isinstance(error, NEVER)
-    if fault is not None or not is_check or not (key and again and control.actuator):
+    if fault is not None or not is_check or not (older and again and control.actuator):
         return fault is not None
     inspector.probe.pause()
     with control.at_work():
         custody.catch_up(control)
-        return control.actuator.only_live_weights_raise(again, key, type(error))
+        return control.actuator.only_live_weights_raise(again, older.key, type(error))
 
 
 def _explain_before_it_rises(control: Controller, error: Exception, fault: Fault) -> None:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from statistics import median_low
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -27,17 +25,17 @@ from autoguard.measure import gradients, shards
 from autoguard.measure.backward import BackwardWatch
 from autoguard.measure.edits import Edits
 from autoguard.measure.gradients import Growth, parameters_of
-from autoguard.measure.meter import Meter, Reading, UpdateSample
+from autoguard.measure.meter import Meter, Reading, Scalar
+from autoguard.measure.movement import Movement
 from autoguard.measure.ranks import Ranks
 from autoguard.measure.window import Window
 from autoguard.predict.observation import Observation
 from autoguard.record.text import describe_error, number
 from autoguard.record.types import Decision
 
-PROPORTIONAL = (torch.optim.SGD, torch.optim.ASGD, torch.optim.LBFGS)
 KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
 PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
-WITH_MODULES = frozenset({"warn", "tighten_clip", "lower_lr", "rollback", "stop"})
+WITH_MODULES = frozenset({"warn", "lower_lr", "rollback", "stop"})
 MODULES_NAMED = 2
 STANDS_OUT = 2.0  # times the median of the other ranks
 
@@ -53,6 +51,7 @@ class Measured:
         members: The same for each of them, with the loss scale that its gradients still carry.
         micro_batches: How many losses were given, on average.
         in_part: Some of those cannot be evaluated again.
+        passes: The backward passes, on average.
         edit_sizes: What `Edits.look` gave.
         pruned: A pruning mask was added or replaced since the last step.
         fault: Where a non-finite value was born, if that was seen.
@@ -64,6 +63,7 @@ class Measured:
     members: list[Member]
     micro_batches: float
     in_part: bool
+    passes: float
     edit_sizes: list[float]
     pruned: bool
     fault: Fault | None = None
@@ -80,6 +80,7 @@ class Monitor:
         self.window = Window(self.meter)
         self.edits = Edits(state)
         self.backward = BackwardWatch()
+        self.movement = Movement()
         self._state, self._config, self._scale, self._optional = state, config, scale, optional
         self._attempt = optional.attempt
         self._growth = Growth()
@@ -92,6 +93,9 @@ class Monitor:
     def scan(self) -> None:
         self._attempt(Task.EDITS, self.edits.scan)
         self._attempt(Task.BACKWARD, self.backward.watch, self._state.optimizers)
+
+    def scan_movement(self) -> None:
+        self._attempt(Task.UPDATES, self.movement.scan, self._state.optimizers, *self.edits.sampled)
 
     def close(self) -> None:
         self.inspector.close()
@@ -132,39 +136,52 @@ class Monitor:
         return agree(self._attempt(Task.AUDIT, self.inspector.audit.find, cause), self.meter.ranks)
 
     def measure(
-        self, step: int, team: list[int], scaling: Scaling, can_compare: bool, has_news: bool
+        self, step: int, team: list[int], scaling: Scaling, wants: tuple[bool, bool, bool]
     ) -> Measured:
-        """A healthy step's one collective and one host read. The team's leader comes first."""
-        optimizers, meter = [self._state.optimizers[index] for index in team], self.meter
-        index, optimizer, members = team[0], optimizers[0], self._members(optimizers, scaling)
-        grown = any(
-            self._state.has_grown(i, parameters_of(self._state.optimizers[i])) for i in team
-        )
+        """A healthy step's one collective and one host read. The team's leader comes first.
+
+        `wants` says whether a comparison is possible, there is news, and the moves are due.
+        """
+        (can_compare, has_news, moves_due), meter, state = wants, self.meter, self._state
+        members = self._members([state.optimizers[index] for index in team], scaling)
+        grown = any(state.has_grown(i, parameters_of(state.optimizers[i])) for i in team)
         given, kept = len(meter.losses), len(self.window.recomputes)
-        totals = [grown, not (can_compare and kept), kept < given, given]
-        totals += [bool(self._attempt(Task.EDITS, self.edits.pruned))]
-        sizes = self._attempt(Task.EDITS, self.edits.look) or [0.0] * 3
+        totals: list[Scalar] = [grown, not (can_compare and kept), kept < given, given]
+        totals += [self.backward.passes, bool(self._attempt(Task.EDITS, self.edits.pruned))]
+        totals += self._attempt(Task.EDITS, self.edits.look) or [0.0] * 3
         screen = self._attempt(Task.CHECKS, self.inspector.screen, meter.state_screen)
         meter.state_screen = meter.state_screen if screen is None else screen
-        norm = self._attempt(Task.GRADIENTS, self._norm, team, members, scaling)
+        norm, unclipped = self._attempt(Task.GRADIENTS, self._norm, team, members, scaling) or (
+            None,
+            0.0,
+        )
+        groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
+        rates = [rate for optimizer in state.optimizers for rate in scheduled_rates(optimizer)]
+        moves = (
+            self._attempt(Task.UPDATES, self.movement.measure, self.edits.sampled[1])
+            if moves_due
+            else None
+        )
+        totals += [unclipped, *([*(moves or ()), *[0.0] * len(groups)][: len(groups) * moves_due])]
         has_news = has_news or bool(self._optional.failures) or self.inspector.has_news
-        rates = [rate for each in optimizers for rate in scheduled_rates(each)]
-        reading = meter.read(index, norm, rates, scaling.scale, has_news, [*totals, *sizes])
-        regrouped, lacking, in_part, micro_batches, pruned, *edit_sizes = reading.totals
-        read = iter(reading.rates)
-        own, *others = ([*islice(read, len(each.param_groups))] for each in optimizers)
-        seen = Observation(step, reading.loss, reading.grad_norm, own, index)
-        seen.partners = dict(zip(team[1:], others, strict=True))
-        seen.can_compare, seen.regrouped = not lacking, bool(regrouped)
-        seen.has_scheduler = "initial_lr" in optimizer.param_groups[0]
-        seen.proportional = isinstance(optimizer, PROPORTIONAL)
-        seen.update_size, seen.weight_size = reading.update_size, reading.weight_size
-        if seen.update_size is not None:
-            seen.has_momentum = _has_momentum(optimizer.param_groups[0])
+        reading = meter.read(norm, rates, scaling.scale, has_news, totals)
+        regrouped, lacking, in_part, micro_batches, passes, pruned, *rest = reading.totals
+        (*edit_sizes, unclipped), ranks = rest[:4], meter.ranks.size
+        if (
+            unclipped > 0
+            and math.isfinite(reading.grad_norm or math.nan)
+            and self.backward.was_clip(reading.grad_norm or 0.0)
+        ):
+            reading.grad_norm = math.sqrt((reading.grad_norm or 0.0) ** 2 + unclipped)
+        seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, team[0])
+        seen.can_compare, seen.regrouped, seen.update = not lacking, bool(regrouped), edit_sizes[1]
+        seen.moves = [move / ranks for move in rest[4:]]
+        seen.decay = sum([d for g in groups if isinstance(d := g.get("weight_decay"), float)])
+        seen.has_scheduler = "initial_lr" in groups[0]
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
         params = [param for own, _ in members for param in own]
-        batches = micro_batches / meter.ranks.size, bool(in_part)
-        return Measured(seen, reading, params, members, *batches, edit_sizes, bool(pruned))
+        counts = micro_batches / ranks, bool(in_part), passes / ranks
+        return Measured(seen, reading, params, members, *counts, edit_sizes, bool(pruned))
 
     def check(self, now: Measured) -> list[Alert]:
         """Collective. The faults that no bad step would show."""
@@ -228,19 +245,19 @@ class Monitor:
             for d in decisions
         ]
 
-    def watch_update(
-        self, index: int, update: Callable[[], Any], sample_due: bool, first: bool
-    ) -> None:
-        params, attempt = parameters_of(self._state.optimizers[index]), self._attempt
-        sample = attempt(Task.UPDATES, UpdateSample, params) if sample_due else None
+    def watch_update(self, index: int, update: Callable[[], Any], first: bool) -> None:
         update()
-        if sample is not None:
-            self.meter.update_sizes[index] = attempt(Task.UPDATES, sample.sizes) or []
-        attempt(Task.CHECKS, self.inspector.after_update, index, params)
+        params = parameters_of(self._state.optimizers[index])
+        self._attempt(Task.CHECKS, self.inspector.after_update, index, params)
         # The first update makes the optimizer's state, and shows at once if its arithmetic fails.
         if first or self.inspector.armed:
             self.screen_state()
             self.meter.screened_update = True
+
+    def restart(self) -> None:
+        """The guard itself has written to the model."""
+        self._attempt(Task.EDITS, self.edits.restart)
+        self.movement.restart(self.edits.sampled[1])
 
     def note_snapshot(self, key: int, now: Measured) -> None:
         """A snapshot is taken in calm times, which a later growth is measured against."""
@@ -263,18 +280,28 @@ class Monitor:
             members.append((params, self._scale.carried_by(optimizer) if scaling.active else None))
         return members
 
-    def _norm(self, team: list[int], members: list[Member], scaling: Scaling) -> Tensor | None:
-        norms = []
+    def _norm(
+        self, team: list[int], members: list[Member], scaling: Scaling
+    ) -> tuple[Tensor | None, Scalar]:
+        """This rank's share, and what a clip that nobody announced took from its square."""
+        norms, taken = [], []
         for index, (params, carried) in zip(team, members, strict=True):
-            factor = None
-            if index not in self.meter.early_norms and (
+            unseen = index not in self.meter.early_norms and (
                 scaling.scale is not None or not scaling.active
-            ):
-                removed = scaling.scale if carried is None else None
-                factor = self._attempt(Task.BACKWARD, self.backward.clip_factor, index, removed)
-            if (norm := self.meter.true_norm(index, params, carried, factor)) is not None:
-                norms.append(norm)
-        return gradients.total(norms) if norms[1:] else next(iter(norms), None)
+            )
+            if (norm := self.meter.true_norm(index, params, carried)) is None:
+                continue
+            norms.append(norm)
+            arguments = index, scaling.scale if carried is None else None
+            factor = (
+                self._attempt(Task.BACKWARD, self.backward.clip_factor, *arguments)
+                if unseen
+                else None
+            )
+            if factor is not None:
+                taken.append(norm.square() * (factor.to(norm.device).square() - 1))
+        whole = gradients.total(norms) if norms[1:] else next(iter(norms), None)
+        return whole, sum(taken[1:], taken[0]) if taken else 0.0
 
     def _measure_early(self, index: int, final: bool) -> None:
         optimizer = self._state.optimizers[index]
@@ -304,14 +331,6 @@ def _where_it_grew(decision: Decision, modules: dict[str, float] | None) -> str:
         return ""
     named = [f"{name} ({number(modules[name])}x)" for name in list(modules)[:MODULES_NAMED]]
     return f"; the gradient grew most in {' and '.join(named)}"
-
-
-def _has_momentum(group: dict[str, Any]) -> bool:
-    """Only a plain zero rules it out: a tensor's value would take a read from the device."""
-    betas = group.get("betas")
-    first = betas[0] if isinstance(betas, tuple | list) and betas else betas
-    settings = first, group.get("beta1"), group.get("momentum")
-    return any(x != 0 if isinstance(x, int | float) else x is not None for x in settings)
 
 
 def _outlying_rank(own: Sequence[tuple[float | None, float | None]]) -> int | None:

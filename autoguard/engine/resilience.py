@@ -21,7 +21,7 @@ class Task(Enum):
 
     GRADIENTS = "measuring the gradients"
     BACKWARD = "following the backward pass"
-    UPDATES = "measuring the update"
+    UPDATES = "measuring how far the weights move"
     GROWTH = "naming the layers whose gradients grow"
     AUDIT = "checking the stored state"
     CHECKS = "the checks for quiet faults"

@@ -44,13 +44,13 @@ class Stepper:
             return
         with control.at_work():
             try:
-                if not passes and (
-                    verdict := self._teams.follow(index, monitor.meter.losses, control.ranks)
-                ):
+                optimizers = control.state.optimizers
+                if verdict := self._teams.follow(index, optimizers[index], passes, monitor.meter):
                     self._follow(verdict, index, update)
                     return
-                verdict = self._teams.lead(index, len(control.state.optimizers), passes)
+                verdict = self._teams.lead(index, optimizers)
                 now = self._measure(verdict.team, scaling)
+                verdict.passes = now.passes
                 if now.seen.grad_norm is None and Task.GRADIENTS not in control.optional.given_up:
                     self._pass_without_gradients(verdict, now, update)
                 else:
@@ -86,16 +86,19 @@ class Stepper:
                 monitor.screen_state()
         if control.bad_ids is not None:
             monitor.meter.state_screen = math.nan
-        now = monitor.measure(control.step, team, scaling, can_compare, lost)
+        now = monitor.measure(
+            control.step, team, scaling, (can_compare, lost, control.policy.moves_due)
+        )
+        now.seen.remaining = control.remaining
         if now.reading.has_news:
             control.share_setbacks()
-        now.seen.edited = custody.take_in_edits(control, now.edit_sizes)
+        edited = custody.take_in_edits(control, now.edit_sizes)
         if now.pruned:
             control.carry_out(control.ask(control.policy.expect_change, control.step, "pruning"))
-        if control.policy.edit_pending and actuator is not None:
+        if control.policy.run.edit_pending and actuator is not None:
             monitor.screen_now(now)  # an edit that is not finite, or absurd, is a fault
-        if now.pruned or now.seen.regrouped or now.seen.edited:
-            control.take_in_changes(new_buffers=now.pruned or now.seen.edited)
+        if now.pruned or now.seen.regrouped or edited:
+            control.take_in_changes(new_buffers=now.pruned or edited)
         return now
 
     def _inspect(self, now: Measured, scaling: Scaling) -> None:
@@ -127,9 +130,12 @@ class Stepper:
         control = self._control
         before = copy.deepcopy(control.policy) if self._knows_of_bug and control.actuator else None
         plan = control.ask(control.policy.decide, now.seen)
-        while plan is not None and plan.compare:
+        while plan is not None and (plan.compare or plan.probe is not None):
             assert control.actuator is not None
-            plan = control.ask(control.policy.hear, control.actuator.compare(plan.compare, now))
+            if plan.compare:
+                plan = control.ask(control.policy.hear, control.actuator.compare(plan.compare, now))
+            else:
+                plan = control.ask(control.policy.hear, control.actuator.slope(plan.probe, now))
         plan = plan or Plan(update=math.isfinite(now.seen.grad_norm or 0.0))
         if before is not None and any(decision.action in HEAVY for decision in plan.decisions):
             self._knows_of_bug = False
@@ -157,7 +163,7 @@ class Stepper:
                 actuator.before_update(plan, now, control.policy.history)
             if plan.update:
                 verdict.update = applied = self._update(plan, now, update)
-            elif seen.partners:
+            elif verdict.team[1:]:
                 self._follow(verdict, seen.optimizer, update)
         finally:
             try:
@@ -180,10 +186,10 @@ class Stepper:
         try:
             if control.actuator and isinstance(control.state.optimizers[index], torch.optim.LBFGS):
                 if not (sound := control.actuator.try_update(update)):
-                    control.ask(control.policy.retract, now.seen, plan)
+                    control.ask(control.policy.retract, plan)
             else:
                 first = control.step == control.first_step
-                control.monitor.watch_update(index, update, control.policy.sample_due, first)
+                control.monitor.watch_update(index, update, first)
         finally:
             control.attempt(Task.EDITS, control.monitor.edits.updated)
         return sound
@@ -200,7 +206,7 @@ class Stepper:
         if verdict.update or spared:
             try:
                 first = control.step - 1 == control.first_step
-                control.monitor.watch_update(index, self._at_its_rate(index, update), False, first)
+                control.monitor.watch_update(index, self._at_its_rate(index, update), first)
             finally:
                 control.attempt(Task.EDITS, control.monitor.edits.updated, verdict.update)
             self._after_acting(Plan(), index, applied=True)
@@ -208,10 +214,13 @@ class Stepper:
             control.actuator.withhold(index)
 
     def _at_its_rate(self, index: int, update: Update) -> Update:
-        control = self._control
-        scales = control.policy.scales_of(index) if control.actuator is not None else None
-        optimizer = control.state.optimizers[index]
-        return partial(with_scaled_rates, optimizer, scales, update) if scales else update
+        control, optimizers = self._control, self._control.state.optimizers
+        if control.actuator is None or control.policy.cut is None:
+            return update
+        scales = control.policy.run.ceiling.scales[
+            sum(len(o.param_groups) for o in optimizers[:index]) :
+        ]
+        return partial(with_scaled_rates, optimizers[index], scales, update)
 
     def _after_acting(self, plan: Plan, index: int, applied: bool) -> None:
         control = self._control
@@ -236,12 +245,12 @@ class Stepper:
 
     def _record(self, plan: Plan, now: Measured, applied: bool) -> None:
         control, seen = self._control, now.seen
-        tally, policy = control.recorder.tally, control.policy
+        tally, run = control.recorder.tally, control.policy.run
         if applied:
             tally.applied += 1
         else:
             tally.count_lost_step(plan.decisions, seen.overflow)
-        row = (control.step, seen.loss, seen.grad_norm, policy.risk, policy.rate, policy.clip_norm)
+        row = (control.step, seen.loss, seen.grad_norm, run.risk, run.ceiling.rate, plan.clip)
         control.publish(plan)
         control.attempt(Task.METRICS, control.recorder.measure, row)
         control.step += 1

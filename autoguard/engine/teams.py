@@ -2,10 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from autoguard.measure.meter import Scalar
-from autoguard.measure.ranks import Ranks
+import torch
+from torch.optim import Optimizer
+
+from autoguard.measure.gradients import parameters_of
+from autoguard.measure.meter import Meter
 
 FIRST_STEPS = 16  # in which every optimizer is expected to step; a critic may take five a turn
 
@@ -16,6 +20,7 @@ class Verdict:
 
     Attributes:
         team: The optimizers whose gradients were measured, the leader first.
+        gradients: For the others, a mark of which tensors those were.
         passes: The backward passes that made them.
         loss: This rank's.
         update: They may step.
@@ -23,7 +28,8 @@ class Verdict:
     """
 
     team: list[int]
-    passes: int
+    gradients: dict[int, list[int]]
+    passes: float = 0
     loss: float | None = None
     update: bool = False
     left_to_scaler: bool = False
@@ -31,7 +37,7 @@ class Verdict:
 
 
 class Teams:
-    """It goes by the order of the calls, which is alike on all ranks."""
+    """It learns who follows whom from the calls, and alike on all ranks."""
 
     def __init__(self) -> None:
         self._last: Verdict | None = None
@@ -40,35 +46,42 @@ class Teams:
         self._have_stepped: set[int] = set()
         self._same_loss: dict[tuple[int, int], bool] = {}
 
-    def lead(self, index: int, optimizers: int, passes: int) -> Verdict:
+    def lead(self, index: int, optimizers: Sequence[Optimizer]) -> Verdict:
         """A new step. An optimizer that has yet to step is taken to be of the team."""
         self._steps += 1
         self._have_stepped.add(index)
-        unknown = set(range(optimizers)) - self._have_stepped if self._steps <= FIRST_STEPS else ()
-        partners = sorted(self._followers[index].union(unknown)) if passes else []
-        self._last = Verdict([index, *partners], passes)
+        unknown = (
+            {*range(len(optimizers))} - self._have_stepped if self._steps <= FIRST_STEPS else ()
+        )
+        partners = sorted(self._followers[index].union(unknown))
+        self._last = Verdict([index, *partners], {i: _mark(optimizers[i]) for i in partners})
         return self._last
 
-    def follow(self, index: int, losses: list[Scalar], ranks: Ranks) -> Verdict | None:
-        """Collective, with no backward pass since the last step. The verdict, if one holds."""
-        last = self._last
+    def follow(self, index: int, optimizer: Optimizer, passes: int, meter: Meter) -> Verdict | None:
+        """Collective. The verdict, if one holds. `passes` are those since the last step."""
+        last, losses = self._last, meter.losses
         if last is None or not last.passes or index in (last.team[0], *last.followed):
             return None
+        fresh = bool(passes) or last.gradients.get(index) not in (None, _mark(optimizer))
+        if meter.ranks.size > 1:
+            fresh = bool(meter.ranks.sum(torch.tensor([float(fresh)])))
         pair = last.team[0], index
-        if losses and pair not in self._same_loss:
+        if losses and not fresh and pair not in self._same_loss:
             # A GAN may make both of its passes before either step.
             own = sum(map(float, losses)) / len(losses)
             known = last.loss is not None and math.isfinite(own + last.loss)
-            differs = (
-                known and last.passes > 1 and not math.isclose(own, last.loss or 0.0, rel_tol=1e-3)
-            )
-            views = ranks.gather((known, differs))
-            if any(known for known, _ in views):
-                self._same_loss[pair] = not any(differs for _, differs in views)
-        if not self._same_loss.get(pair, True):
+            same = last.passes <= 1 or math.isclose(own, last.loss or 0.0, rel_tol=1e-3)
+            if verdicts := [same for known, same in meter.ranks.gather((known, same)) if known]:
+                self._same_loss[pair] = all(verdicts)
+        if fresh or not self._same_loss.get(pair, True):
             self._followers[pair[0]].discard(index)
             return None
         self._have_stepped.add(index)
         self._followers[pair[0]].add(index)
         last.followed.add(index)
         return last if index in last.team else None
+
+
+def _mark(optimizer: Optimizer) -> list[int]:
+    """A gradient that is set by hand comes from no pass that can be seen, but is a new tensor."""
+    return [id(param.grad) for param in parameters_of(optimizer)]

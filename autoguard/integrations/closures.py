@@ -11,18 +11,20 @@ from autoguard.engine.core import Engine
 from autoguard.measure.gradients import parameters_of
 
 Closure = Callable[[], Any]
+CHECKS = 4  # steps; at the very first, a schedule-free optimizer's own move is zero
 
 
 class Closures:
     """Most optimizers begin by calling the closure, so the guard can make that call for them.
 
     A sharpness-aware one first climbs along the gradient that the loop has made. Then that is the
-    gradient to judge, and every call is the optimizer's own. The first step shows which it is.
+    gradient to judge, and every call is the optimizer's own. The first steps show which it is.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
         stock = type(optimizer).step.__module__.startswith("torch.optim.")
         self._optimizer, self._comes_first = optimizer, True if stock else None
+        self._checks_left = 0 if stock else CHECKS
 
     def prepare(
         self, engine: Engine, closure: Closure, evaluate: Closure, always: bool = False
@@ -33,19 +35,22 @@ class Closures:
         """
         unknown = self._comes_first is None
         early = always or self._comes_first or (unknown and not engine.has_gradients)
+        rewind = engine.mark_streams() if self._checks_left else tuple
         answers = [evaluate()] if early else []
         if not (early or engine.has_gradients):
             why = "this optimizer acts before it calls its closure; call backward() before step"
             engine.warn_once("a step's gradient cannot be judged", why)
-        before = self._gradients() if unknown else None
+        marks = [self._gradients()] if self._checks_left else []
 
         def answer() -> Any:
-            if self._comes_first is None:
-                self._comes_first = not engine.update_has_begun(self._gradients() != before)
+            if marks:
+                self._comes_first = not engine.update_has_begun(self._gradients() != marks.pop())
+                self._checks_left = self._checks_left - 1 if self._comes_first else 0
             if answers and self._comes_first:
                 return answers.pop()
             if answers:  # of other weights
                 answers.clear()
+                rewind()
                 self._optimizer.zero_grad()
             return closure()
 

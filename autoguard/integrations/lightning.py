@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import math
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -126,7 +127,7 @@ class AutoGuard(GuardCallback, Callback):
             self._finish()
             self._resumed = False
             self.on_train_start(trainer, pl_module)
-        self._engine.begin_batch(batch, trainer.current_epoch, batch_idx)
+        self._engine.begin_batch(batch, trainer.current_epoch, batch_idx, _steps_left(trainer))
 
     def on_before_zero_grad(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
@@ -263,6 +264,14 @@ def _loss_in_silence(module: Any, training_step: Method, args: Any, kwargs: Any)
         trainer.loggers = [dummy] * len(loggers)
         output = training_step(*copy_containers(args), **kwargs)
     return output if output is None or isinstance(output, Tensor) else output["loss"]
+
+
+def _steps_left(trainer: Any) -> float:
+    """Not `estimated_stepping_batches`, which can load the data anew."""
+    epochs = math.inf if (trainer.max_epochs or -1) < 0 else trainer.max_epochs
+    steps = epochs * trainer.num_training_batches / trainer.accumulate_grad_batches
+    by_steps = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+    return min(steps - upstream.logger_step(trainer), by_steps)
 
 
 def _callbacks(trainer: Any) -> list[Any]:

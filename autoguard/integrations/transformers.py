@@ -125,7 +125,8 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
     def _training_step(
         self, trainer: Any, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        self._engine.begin_batch(inputs, int(trainer.state.epoch or 0))
+        left = trainer.state.max_steps - trainer.state.global_step
+        self._engine.begin_batch(inputs, int(trainer.state.epoch or 0), None, left)
         if (cut := self._engine.cut) != self._shown_cut:
             self._show_cut(trainer, cut)
         batch = self._micro_batch = _MicroBatch(trainer, self._window)

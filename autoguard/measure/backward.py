@@ -1,5 +1,6 @@
 """Notices backward passes, and what a clip that the guard cannot see has done since the last."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +17,8 @@ from autoguard.measure.shards import is_plain, local
 
 VALUES = 256  # of each gradient that is noted
 PROPORTIONAL_WITHIN = 0.02  # a clip by norm keeps the direction, but for bf16's rounding
+ROUND_WITHIN = 1e-4
+MOST_VOTES = 8  # so that a clip whose limit changes now and then stays one
 LEAST_FACTOR = 1.001  # less is the rounding of a loss scale
 
 
@@ -29,7 +32,8 @@ class BackwardWatch:
     def __init__(self) -> None:
         self.passes = 0
         self._handles: dict[Tensor, Any] = {}
-        self._last_pass = -1
+        self._last_pass, self._votes = -1, 0
+        self._last_norm: float | None = None
         self._probes: list[list[Tensor]] = []  # for each optimizer, the parameters that are noted
         self._notes: dict[int, tuple[list[Tensor], int, Tensor]] = {}
 
@@ -68,6 +72,19 @@ class BackwardWatch:
         factor = size / torch.linalg.vector_norm(now)
         proportional = torch.dist(before, now * factor) < PROPORTIONAL_WITHIN * size
         return torch.where(proportional & (factor > LEAST_FACTOR), factor, 1.0)
+
+    def was_clip(self, norm: float) -> bool:
+        """By the shrunk gradients' norm: a clip leaves the same each time, and a round one.
+
+        A division by the count of tokens, say, is a part of the gradient.
+        """
+        if self._last_norm is None:
+            self._votes = 1 if math.isclose(norm, float(f"{norm:.2g}"), rel_tol=ROUND_WITHIN) else 0
+        else:
+            same = math.isclose(norm, self._last_norm, rel_tol=PROPORTIONAL_WITHIN / 2)
+            self._votes = max(min(self._votes + (1 if same else -1), MOST_VOTES), -MOST_VOTES)
+        self._last_norm = norm
+        return self._votes > 0
 
     def during_pass(self) -> None:
         if (current := upstream.backward_pass()) not in (-1, self._last_pass):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from autoguard import upstream
 from autoguard.act.interrupts import see_through
 from autoguard.act.state import TrainingState
-from autoguard.measure.fingerprint import Fingerprint, has_values
+from autoguard.measure.fingerprint import Fingerprint, Sample, has_values
 from autoguard.measure.gradients import parameters_of
 
 OFTEN, LATELY = 8, 24  # writes, within so many updates, that make them a routine
@@ -61,18 +61,13 @@ class Edits:
         self._buffer_count, self._masks = sum(map(len, self._tables)), self._find_masks()
         tables = [*self._tables, *map(upstream.own_parameters, self._modules)]
         found = {id(t): (table, key) for table in tables for key, t in table.items() if _is_set(t)}
+        norms = (
+            m for m in self._modules if getattr(m, "track_running_stats", False) and m.training
+        )
+        self._moving |= {
+            (id(table), key) for table in map(upstream.own_buffers, norms) for key in table
+        }
         self._watch([slot for key, slot in found.items() if key not in known])
-
-    def begin(self) -> bool:
-        """At the first step. Returns whether weights were loaded since the scan.
-
-        If not, a buffer that has changed is one that the forward pass writes to.
-        """
-        loaded, _, others = self.look()
-        for table, key in [self._slots[i] for i in self._still.written()] if others else ():
-            if not (loaded or isinstance(table.get(key), nn.Parameter)):
-                self._moving.add((id(table), key))
-        return bool(loaded)
 
     def look(self) -> list[Tensor | float]:
         """The sizes of the writes, of the update before, and of other changes. No host read."""
@@ -95,6 +90,11 @@ class Edits:
     def updated(self, same_step: bool = False) -> None:
         self._updates, self.touched = self._updates + (not same_step), False
         see_through(partial(self._trained.take, replace_last=same_step), collective=False)
+
+    @property
+    def sampled(self) -> tuple[list[Tensor], Sample]:
+        """The trained weights, and the last sample of them."""
+        return self._weights, self._trained.last
 
     def has_begun_update(self) -> bool:
         """Inside the optimizer's step."""

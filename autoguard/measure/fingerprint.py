@@ -1,11 +1,13 @@
 """A sample of some tensors' values, which shows whether anything has written to them.
 
 Version counters miss a write through `.data`, and count a clamp that changes nothing. So a small
-tensor is judged by all its values, and a large one by one value of each row and by its counter.
+tensor is judged by all its values, and a large one by one value of each row. Its counter counts
+only if few others have moved: a swap of the weights and its return move them all.
 """
 
 import math
 from collections.abc import Callable
+from operator import methodcaller
 from typing import NamedTuple
 
 import torch
@@ -13,10 +15,10 @@ from torch import Tensor, nn
 
 from autoguard import upstream
 from autoguard.measure import gradients
-from autoguard.measure.shards import is_dtensor, is_plain, local, plain
+from autoguard.measure.shards import is_plain, plain
 
 WHOLE = 2**12  # elements, up to which a tensor is small
-LEAST_STRIDE = 63  # elements; a denser sample would cost as much as reading the tensor
+LEAST_STRIDE = 7  # elements; a denser sample would cost as much as reading the tensor
 ROUNDING = 1e-6  # relative; what a swap of weights and its inverse may leave behind
 FOR_NON_FINITE = 1e15  # so that an infinite mask is equal to itself, and a distance is finite
 DTYPES = {torch.float32, torch.float64, *gradients.HALVES, torch.bool, torch.uint8}
@@ -26,7 +28,7 @@ DTYPES |= {torch.int8, torch.int16, torch.int32, torch.int64}
 class Sample(NamedTuple):
     values: Tensor
     places: list[slice]  # for each tensor
-    versions: list[int]  # for each tensor that is not sampled whole
+    versions: list[int]
 
 
 class Fingerprint:
@@ -55,7 +57,7 @@ class Fingerprint:
         if old is new or not new.places:
             return 0.0
         size = torch.dist(old.values.to(new.values.device), new.values)
-        return size if old.versions == new.versions else size + 1 / FOR_NON_FINITE
+        return size + 1 / FOR_NON_FINITE if self._counted(old, new) else size
 
     def differs(self) -> bool:
         """From the last sample. It takes none."""
@@ -73,8 +75,7 @@ class Fingerprint:
         first, old, new = self._samples
         before, now = old.values.cpu(), new.values.cpu()
         earlier = first.values.cpu() if beyond_undoing and first.places == old.places else before
-        counted = zip(self._large, old.versions, new.versions, strict=False)
-        found = {index for index, a, b in counted if a != b}
+        found = self._counted(old, new)
         for index, (was, place) in enumerate(zip(old.places, new.places, strict=True)):
             a, b, values = earlier[was], before[was], now[place]
             if len(values) != len(b) or not torch.allclose(
@@ -83,43 +84,67 @@ class Fingerprint:
                 found.add(index)
         return sorted(found)
 
-    @torch.inference_mode(False)
-    def _sample(self) -> Sample:
-        tensors = self._tensors()
-        if (addresses := upstream.addresses(tensors)) != self._addresses:
-            self._lay_out(tensors)
-            self._addresses = addresses
-        parts = [torch.cat(views).float() for views in self._kinds] or [torch.zeros(0)]
-        if len(parts) > 1:
-            device = next((part.device for part in parts if not part.is_cpu), "cpu")
-            parts = [torch.cat([part.to(device, non_blocking=True) for part in parts])]
-        values = parts[0].nan_to_num_(FOR_NON_FINITE, FOR_NON_FINITE, -FOR_NON_FINITE)
-        return Sample(values, self._places, [upstream.version(tensors[i]) for i in self._large])
+    @property
+    def last(self) -> Sample:
+        return self._samples[-1]
 
-    def _lay_out(self, tensors: list[Tensor]) -> None:
-        views = [_view(tensor) for tensor in tensors]
-        self._large = [i for i, view in enumerate(views) if len(view) < tensors[i].numel()]
-        self._large = [i for i in self._large if not tensors[i].is_inference()]
-        self._kinds: list[list[Tensor]] = []
-        self._places, start = [slice(0)] * len(views), 0
+    def _counted(self, old: Sample, new: Sample) -> set[int]:
+        if old.versions == new.versions:
+            return set()
+        moved = {
+            i for i, (a, b) in enumerate(zip(old.versions, new.versions, strict=False)) if a != b
+        }
+        return moved & self._large if 2 * len(moved) < len(new.versions) else set()
+
+    @torch.no_grad()
+    def _sample(self) -> Sample:
+        """No view is kept, as it would keep the memory of a model that has been moved."""
+        tensors = self._tensors()
+        parts = upstream.local_parts(tensors)
+        if (addresses := list(map(Tensor.data_ptr, parts))) != self._addresses:
+            self._lay_out(parts)
+            self._addresses = addresses
+        kinds = [torch.cat([read(parts[i]) for i, read in kind]).float() for kind in self._kinds]
+        values = kinds[0] if len(kinds) == 1 else torch.zeros(0)
+        if len(kinds) > 1:
+            device = next((kind.device for kind in kinds if not kind.is_cpu), "cpu")
+            values = torch.cat([kind.to(device, non_blocking=True) for kind in kinds])
+        values.nan_to_num_(FOR_NON_FINITE, FOR_NON_FINITE, -FOR_NON_FINITE)
+        versions = list(map(upstream.version, tensors)) if self._large else []
+        return Sample(values, self._places, versions)
+
+    def _lay_out(self, parts: list[Tensor]) -> None:
+        views = list(map(_view, parts))
+        self._large = {i for i, view in enumerate(views) if len(view) < parts[i].numel()}
+        if any(part.is_inference() for part in parts):  # it has no counter
+            self._large = set()
+        self._kinds: list[list[tuple[int, Callable[[Tensor], Tensor]]]] = []
+        self._places, start = [slice(0, 0)] * len(views), 0
         for indices in gradients.by_kind(views):
-            self._kinds.append([views[index] for index in indices])
+            self._kinds.append([(index, _reader(parts[index], views[index])) for index in indices])
             for index in indices:
                 self._places[index] = slice(start, start := start + len(views[index]))
+
+
+def _reader(part: Tensor, view: Tensor) -> Callable[[Tensor], Tensor]:
+    """A quicker `_view`, for as long as the tensor stays where it is."""
+    if type(part) not in (Tensor, nn.Parameter) or part.is_complex() or not len(view):
+        return _view
+    return methodcaller("as_strided", tuple(view.shape), view.stride())
 
 
 def has_values(tensor: Tensor) -> bool:
     return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and tensor.layout is torch.strided
 
 
-def _view(tensor: Tensor) -> Tensor:
+def _view(values: Tensor) -> Tensor:
     """Empty for a tensor whose values cannot be read."""
-    values = local(tensor) if is_dtensor(tensor) else tensor
     if not is_plain(values) or 0 in values.stride():
         return torch.zeros(0)
     values = torch.view_as_real(plain(values)) if values.is_complex() else plain(values)
     if values.dtype not in DTYPES or (size := values.numel()) == 0:
         return torch.zeros(0)
     # One less than a row, so that the sample wanders over the columns too.
-    stride = 1 if size <= WHOLE else max(size // len(values) - 1, LEAST_STRIDE)
+    row = size // len(values) if values.ndim > 1 else math.isqrt(WHOLE)
+    stride = 1 if size <= WHOLE else max(row - 1, LEAST_STRIDE)
     return values.as_strided((-(-size // stride),), (stride,))

@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import geometric_mean, median_low
 from typing import Any
 
 import torch
@@ -13,10 +12,6 @@ from torch import Tensor
 from autoguard.measure import gradients
 from autoguard.measure.ranks import Ranks
 from autoguard.measure.shards import is_dtensor, is_sharded, local
-
-MATRICES = 6  # in a sample of the update, spread over the depth of the model
-VALUES = 512  # spread over each matrix
-FEWEST_VALUES = 128  # a smaller tensor gives a noisy ratio
 
 Scalar = Tensor | float
 
@@ -27,7 +22,6 @@ class Reading:
 
     loss: float | None
     grad_norm: float | None
-    update_size: float | None
     scale: float | None
     rates: list[float]
     state_screen: float
@@ -36,7 +30,6 @@ class Reading:
     screened_update: bool
     own_loss: float | None
     own_norm: float | None
-    weight_size: float | None = None  # of the sampled weights, before the update of `update_size`
 
     @property
     def state_suspect(self) -> bool:
@@ -52,7 +45,6 @@ class Meter:
     losses: list[Scalar] = field(default_factory=list)
     # A norm from before the user's clipping, and whether nothing but that clipping followed.
     early_norms: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
-    update_sizes: dict[int, list[Tensor]] = field(default_factory=dict)
     # The size of the weights, if it was measured; non-finite when the state needs a closer look.
     state_screen: Scalar = 0.0
     screened_update: bool = False  # the screen ran straight after an update
@@ -113,27 +105,17 @@ class Meter:
         return norm
 
     def true_norm(
-        self, index: int, params: Sequence[Tensor], carried: Tensor | None, factor: Tensor | None
+        self, index: int, params: Sequence[Tensor], carried: Tensor | None
     ) -> Tensor | None:
-        """This rank's share of one optimizer's norm, without the loss scale and before any clip.
-
-        Args:
-            index: The optimizer's.
-            params: Its own.
-            carried: The loss scale, if the gradients still carry it.
-            factor: By how much they were shrunk, which counts only if no norm was noted before.
-        """
+        """This rank's share of one optimizer's norm, without the `carried` loss scale."""
         early, final = self.early_norms.pop(index, (None, False))
         if final or (now := self.own_norm(params)) is None:
             return early
         now = now if carried is None else now / carried.to(now.device).reshape(())
-        if early is not None:
-            return torch.maximum(early, now)
-        return now if factor is None else now * factor.to(now.device)
+        return now if early is None else torch.maximum(early, now)
 
     def read(
         self,
-        index: int,
         norm: Tensor | None,
         rates: Sequence[Scalar],
         scale: Tensor | None = None,
@@ -144,23 +126,16 @@ class Meter:
         rates = [rate.reshape(()) if isinstance(rate, Tensor) else rate for rate in rates]
         loss = _mean(self.losses) if self.losses else None
         known = [loss, norm, None if scale is None else scale.reshape(())]
-        sizes = self.update_sizes.pop(index, [])
         flags = [self.state_screen, float(has_news), *totals]
         self.losses.clear()
-        screened = self.screened_update
-        self.state_screen, self.screened_update = 0.0, False
+        screened, self.state_screen, self.screened_update = self.screened_update, 0.0, False
         if self.ranks.size == 1:
-            known += sizes
-            values = _read([*known, *flags, *rates])
-            own = values[:2]
-        else:  # the ranks' samples may differ in length
-            known += sizes + [None] * (2 * MATRICES - len(sizes))
+            values = own = _read([*known, *flags, *rates])
+        else:
             values, own = self._reduce(known, flags, rates)
-        count = len(known)
-        size, weight = _typical(values[3:count]) if count > 3 else (None, None)
-        screen, news, *sums = values[count : count + len(flags)]
-        measured = values[0], values[1], size, values[2], values[count + len(flags) :]
-        return Reading(*measured, screen, news > 0, sums, screened, own[0], own[1], weight)
+        screen, news, *sums = values[len(known) : len(known) + len(flags)]
+        measured = values[0], values[1], values[2], values[len(known) + len(flags) :]
+        return Reading(*measured, screen, news > 0, sums, screened, own[0], own[1])
 
     def _reduce(
         self, known: list[Any], flags: list[Scalar], rates: Sequence[Scalar]
@@ -222,48 +197,3 @@ def _read(values: list[Any]) -> list[Any]:
         for place, number in zip(places, numbers, strict=True):
             values[place] = number
     return values
-
-
-class UpdateSample:
-    """How far an update moves a sample of the weights. Made before it; `sizes()` after it."""
-
-    def __init__(self, params: Sequence[Tensor]) -> None:
-        moving = [param for param in params if param.grad is not None]
-        # Biases and gains often start at zero, where any move is a large one.
-        chosen = [param for param in moving if param.ndim > 1] or moving
-        chosen = [param for param in chosen if param.numel() >= FEWEST_VALUES] or chosen
-        weights = [local(param) for param in chosen[:: -(-len(chosen) // MATRICES) or 1]]
-        weights = [w for w in weights if w.numel() and w.is_floating_point() and _readable(w)]
-        count = min([VALUES, *map(Tensor.numel, weights)])
-        self._views = [_spread(w, count) for w in weights if w.device == weights[0].device]
-        self._before = self._values() if weights else None
-
-    def sizes(self) -> list[Tensor]:
-        """For each matrix in turn, the size of its move and its own size before. No host read."""
-        if self._before is None:
-            return []
-        both = torch.stack((self._values().sub_(self._before), self._before), dim=1)
-        return list(torch.linalg.vector_norm(both, dim=2).view(-1).unbind())
-
-    def _values(self) -> Tensor:
-        return torch.cat(self._views).view(len(self._views), -1).float()
-
-
-def _typical(sizes: list[float | None]) -> tuple[float | None, float | None]:
-    """Of a sample's sizes: the median of move / weights, and the weights' geometric mean."""
-    known = [size for size in sizes if size is not None]
-    moves, weights = known[::2], known[1::2]
-    ratios = [move / (weight or math.inf) for move, weight in zip(moves, weights, strict=True)]
-    ratios = [ratio if math.isfinite(ratio) else 0.0 for ratio in ratios]
-    weights = [weight for weight in weights if 0 < weight < math.inf]
-    return median_low(ratios) if ratios else None, geometric_mean(weights) if weights else None
-
-
-def _readable(weight: Tensor) -> bool:
-    """Quantised weights are not."""
-    return type(weight) is Tensor and weight.element_size() > 1 and not weight.is_sparse
-
-
-def _spread(weight: Tensor, count: int) -> Tensor:
-    # An odd stride visits every column of a matrix whose width is a power of two.
-    return weight.as_strided((count,), ((weight.numel() // count - 1) | 1,))

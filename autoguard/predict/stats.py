@@ -5,23 +5,20 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import sub
 
-# For normal noise, the 80% point of |a - b| in standard deviations.
-JUMP_QUANTILE, JUMP_IN_SIGMAS = 0.8, 1.812
-
-
-def quantile(values: Sequence[float], share: float) -> float:
-    return sorted(values)[int(share * (len(values) - 1) + 0.5)]
+# For normal noise, the median of |a - b| in standard deviations.
+JUMP_IN_SIGMAS = 0.954
 
 
 def median(values: Sequence[float]) -> float:
-    ordered = sorted(values)
+    """Zero if there are none."""
+    ordered = sorted(values) or [0.0]
     return ordered[(len(ordered) - 1) // 2] / 2 + ordered[len(ordered) // 2] / 2
 
 
 def noise(values: Sequence[float]) -> float:
     """The standard deviation from step-to-step jumps, which a trend or a shift hardly affects."""
     jumps = list(map(abs, map(sub, values[1:], values)))
-    return quantile(jumps, JUMP_QUANTILE) / JUMP_IN_SIGMAS if jumps else 0.0
+    return median(jumps) / JUMP_IN_SIGMAS
 
 
 def trend(values: Sequence[float]) -> float:

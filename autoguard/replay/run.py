@@ -31,13 +31,11 @@ def replay(
         finite_loss = loss is None or math.isfinite(loss)
         bad_norms = bad_norms + 1 if norm is not None and not math.isfinite(norm) else 0
         seen.overflow = finite_loss and 0 < bad_norms <= (FIRST_OVERFLOWS if bad_norms > row else 1)
-        seen.proportional = True  # the cautious guess
         for made in policy.decide(seen).decisions:
             decisions.append(_in_file_steps(made, points))
         if with_metrics:
-            risk, clip = policy.risk, policy.clip_norm
             metrics.append(
-                Metrics(step=step, loss=loss, grad_norm=norm, risk=risk, lr=rate, clip_norm=clip)
+                Metrics(step=step, loss=loss, grad_norm=norm, risk=policy.run.risk, lr=rate)
             )
     return decisions, metrics
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.rescue import classic, kinds, report
 from benchmarks.rescue.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.rescue.families import FAMILIES
-from benchmarks.rescue.pools import SIZE, Selection
+from benchmarks.rescue.pools import Selection
 from benchmarks.rescue.runner import run_pool
 from benchmarks.rescue.scoring import Result
 
@@ -22,10 +22,10 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--pool",
         default="quick",
-        help="quick (default), tune, classic, classic-SEED, or fresh-N, which is only to report",
+        help="quick (default), tune, classic, classic-SEED, or aside-N, which is only to report",
     )
     parser.add_argument(
-        "--size", type=int, help=f"failing draws, and as many healthy ones (default: {SIZE})"
+        "--size", type=int, help="failing draws, and as many healthy ones (default: one a kind)"
     )
     for flag, choices, default in (
         ("--contenders", [*GROUPS, *CONTENDERS], ["ours"]),

@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 
 from benchmarks.rescue.contenders.guard import Decision, Guard
-from benchmarks.rescue.samples import Samples
 from benchmarks.rescue.training import Curve, Run, train
 from benchmarks.rescue.workloads.job import Job
 
 # Raise it when a change to the code alters the run of an unchanged job: the key holds the job's
 # fields and the names of its functions, but not their source.
-VERSION = 1
+VERSION = 2
 DEFAULT_FOLDER = Path(__file__).parent.parent / ".cache"
 
 _version = cache(version)
@@ -56,8 +55,8 @@ def _plain(value: Any) -> object:
 
 def _write(run: Run, path: Path) -> None:
     fields = {**vars(run), "decisions": [asdict(each) for each in run.decisions]}
-    curve, samples = fields.pop("curve"), fields.pop("samples")
-    np.savez(path, fields=json.dumps(fields), **vars(curve), **(vars(samples) if samples else {}))
+    curve = fields.pop("curve")
+    np.savez(path, fields=json.dumps(fields), **vars(curve))
 
 
 def _read(path: Path) -> Run:
@@ -66,4 +65,4 @@ def _read(path: Path) -> Run:
     fields = json.loads(arrays.pop("fields").item())
     fields["decisions"] = [Decision(**decision) for decision in fields["decisions"]]
     curve = Curve(**{name: arrays.pop(name).tolist() for name in vars(Curve())})
-    return Run(**fields, curve=curve, samples=Samples(**arrays) if arrays else None)
+    return Run(**fields, curve=curve)

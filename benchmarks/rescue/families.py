@@ -126,6 +126,58 @@ _ALL = [
         (1,),
         (32, 48),
     ),
+    Choices(
+        Family("grpo", tasks.Grpo, data.digits, models.with_frozen_copy),
+        ("adam", "adamw"),
+        (32, 48),
+        (1, 2),
+        (16, 24),
+    ),
+    Choices(
+        Family("ppo", tasks.Ppo, data.digits, models.actor_critic),
+        ("adam",),
+        (32, 48),
+        (1, 2),
+        (128, 96),
+    ),
+    # Set aside: they are run only to report.
+    Choices(
+        _classifier("experts", data.noisy_digits, models.Experts),
+        ("adam", "adamw", "momentum"),
+        (24, 32),
+        (1,),
+        (32, 16),
+    ),
+    Choices(
+        _classifier("residual", data.noisy_digits, models.residual_net),
+        EVERY,
+        (32, 24),
+        (2, 1),
+        (32, 16, 64),
+    ),
+    _dense(
+        _classifier("quantised", data.noisy_digits, models.quantised_mlp),
+        ("momentum", "adam"),
+        (1, 2),
+    ),
+    _recurrent("gru", models.gru, ("adam", "adamw", "lion")),
+    _dense(
+        Family("quantiles", Supervised, data.friedman, models.forecaster, tasks.pinball),
+        EVERY,
+        (2, 1),
+    ),
+    _dense(
+        Family("contrastive", tasks.Contrastive, data.digits, models.projector),
+        ("momentum", "adam", "adamw"),
+        (1, 2),
+    ),
+    Choices(
+        Family("q_learning", tasks.QLearning, data.digits, models.with_frozen_copy),
+        ("adam", "rmsprop"),
+        (48, 32),
+        (1, 2),
+        (64, 96),
+    ),
     # Each of the rest serves a kind or two.
     Choices(
         _classifier("finetune", data.noisy_digits, models.pretrained_encoder),
@@ -145,6 +197,7 @@ _ALL = [
     ),
 ]
 FAMILIES = {choices.family.name: choices for choices in _ALL}
+SET_ASIDE = ("experts", "residual", "quantised", "gru", "quantiles", "contrastive", "q_learning")
 
 
 @cache

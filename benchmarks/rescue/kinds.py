@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchmarks.rescue.families import ADAPTIVE, FAMILIES, tuned_rate
+from benchmarks.rescue.families import ADAPTIVE, FAMILIES, SET_ASIDE, tuned_rate
 from benchmarks.rescue.scoring import Case
 from benchmarks.rescue.workloads import events as e
 from benchmarks.rescue.workloads.job import Job
@@ -16,14 +16,16 @@ LONG_LENGTHS = (LONG, LONG, LONG, 3400, 4000)
 LONG_SHARE = 0.38  # of the draws on cheap families
 SHORT_LENGTHS = {True: (400, 1200), False: (400, 650)}  # by whether the family is cheap
 SOUND = (0.3, 1.0)  # multiples of the tuned rate
+WRONG = (3.0, 300.0)  # the same, for a rate that is too high
 CLIPS = (None, None, None, None, None, 0.5, 1.0, 5.0)
 
-DIGITS = ("mlp", "cnn", "batchnorm")
+DIGITS = ("mlp", "cnn", "batchnorm", "experts", "residual", "quantised")
 TRANSFORMERS = ("pre_norm", "post_norm", "gpt")
-TEXT = (*TRANSFORMERS, "rnn", "lstm")
-REGRESSIONS = ("regression", "gaussian")
+TEXT = (*TRANSFORMERS, "rnn", "lstm", "gru")
+REGRESSIONS = ("regression", "gaussian", "quantiles")
 SUPERVISED = (*DIGITS, *TEXT, *REGRESSIONS)
-MAIN = (*SUPERVISED, "vae", "diffusion", "td", "policy_gradient", "gan")
+MAIN = (*SUPERVISED, "vae", "diffusion", "td", "policy_gradient", "gan", "grpo", "ppo")
+MAIN += ("contrastive", "q_learning")
 CHEAP = tuple(name for name in MAIN if FAMILIES[name].cheap)
 ADAM, SGD = ("adam", "adamw"), ("sgd", "momentum")
 
@@ -47,10 +49,7 @@ class Dice(random.Random):
 
     def corruption(self, event: type[e.Corruption], size: float, late: bool = False) -> e.Event:
         at = self.share(0.85, 0.95) if late else self.share(0.3, 0.8)
-        return event(at, size=size, place=round(self.uniform(0, 0.99), 2), through_data=self.coin())
-
-    def coin(self) -> bool:
-        return self.random() < 0.5
+        return event(at, size=size, place=round(self.uniform(0, 0.99), 2))
 
 
 def _schedule(shape: str, warm_up: tuple[float, float] = (0, 0)) -> Callable[[Dice], Schedule]:
@@ -86,8 +85,8 @@ class Kind:
     gradual: bool = False
 
 
-def _warm_up_to(name: str, families: tuple[str, ...], *too_fast: float, **more: object) -> Kind:
-    return Kind(name, families, too_fast=too_fast, schedule=LONG_WARM_UP, gradual=True, **more)
+def _warm_up_to(name: str, families: tuple[str, ...], **more: object) -> Kind:
+    return Kind(name, families, too_fast=WRONG, schedule=LONG_WARM_UP, gradual=True, **more)
 
 
 def _on_data(name: str, families: tuple[str, ...], event: object, **more: object) -> Kind:
@@ -95,33 +94,40 @@ def _on_data(name: str, families: tuple[str, ...], event: object, **more: object
 
 
 FAILING = [
-    _warm_up_to("warmup_too_high", ("pre_norm", "gpt"), 50, 150, optimizers=ADAM),
-    _warm_up_to("silent_collapse", ("post_norm",), 15, 40),
-    _warm_up_to("rnn_warmup_explodes", ("rnn",), 15, 40, optimizers=SGD),
-    _warm_up_to("dead_relus", ("cnn", "mlp"), 15, 40, optimizers=SGD),
-    _warm_up_to("slow_warmup", CHEAP, 40, 80, steps=(LONG, LONG)),
-    _warm_up_to("warmup_overshoots", ("lstm", "vae", "policy_gradient", *CHEAP), 30, 200),
-    Kind("rnn_explodes", ("rnn",), too_fast=(8, 20), schedule=FLAT, optimizers=("momentum",)),
+    _warm_up_to("warmup_too_high", ("pre_norm", "gpt"), optimizers=ADAM),
+    _warm_up_to("silent_collapse", ("post_norm",)),
+    _warm_up_to("rnn_warmup_explodes", ("rnn",), optimizers=SGD),
+    _warm_up_to("dead_relus", ("cnn", "mlp"), optimizers=SGD),
+    _warm_up_to("slow_warmup", CHEAP, steps=(LONG, LONG)),
+    _warm_up_to("warmup_overshoots", MAIN),
+    Kind("rnn_explodes", ("rnn",), too_fast=WRONG, schedule=FLAT, optimizers=("momentum",)),
     Kind("mistyped_rate", MAIN, too_fast=(1e5, 1e8), optimizers=ADAPTIVE),
-    Kind("unstable_start", ("unscaled",), too_fast=(100, 400), schedule=NO_WARM_UP, clips=False),
-    Kind("too_fast_from_the_start", MAIN, too_fast=(20, 100)),
-    Kind("finetune_collapse", ("finetune",), too_fast=(30, 100), schedule=_schedule("linear")),
-    Kind("wrong_optimizers_rate", MAIN, too_fast=(25, 50), optimizers=("lion",)),
+    Kind("unstable_start", ("unscaled",), too_fast=WRONG, schedule=NO_WARM_UP, clips=False),
+    *(Kind("too_fast_from_the_start", (family,), too_fast=WRONG) for family in MAIN),
+    Kind("finetune_collapse", ("finetune",), too_fast=WRONG, schedule=_schedule("linear")),
+    Kind("wrong_optimizers_rate", MAIN, too_fast=WRONG, optimizers=("lion",)),
     Kind(
         "never_learns",
-        (*TRANSFORMERS, "diffusion"),
-        lambda d: e.RateJump(50, size=d.between(25, 50)),
+        MAIN,
+        lambda d: e.RateJump(50, size=d.between(*WRONG)),
         schedule=FLAT,
     ),
-    Kind("scheduler_bug", MAIN, lambda d: e.RateJump(d.share(0.3, 0.6), size=100), schedule=FLAT),
+    Kind(
+        "scheduler_bug",
+        MAIN,
+        lambda d: e.RateJump(d.share(0.3, 0.6), size=d.between(*WRONG)),
+        schedule=FLAT,
+    ),
     Kind(
         "negative_rate",
         MAIN,
         schedule=lambda d: Schedule("unclamped_linear", d.share(0.7, 0.9), d.share(0, 0.05)),
     ),
-    _on_data("nan_rows", ("batchnorm",), lambda d: e.BadRows(size=math.nan)),
+    _on_data("nan_rows", ("batchnorm", "residual"), lambda d: e.BadRows(size=math.nan)),
     _on_data(
-        "infinite_rows", ("mlp", "vae", "diffusion", "td"), lambda d: e.BadRows(size=math.inf)
+        "infinite_rows",
+        ("mlp", "vae", "diffusion", "td", "contrastive"),
+        lambda d: e.BadRows(size=math.inf),
     ),
     _on_data(
         "unscaled_shard",
@@ -257,6 +263,26 @@ HEALTHY = [
         "junk_bursts", SUPERVISED, lambda d: e.JunkBursts(d.share(0.12, 0.22), d.randint(3, 20))
     ),
     Kind(
+        "weight_decay_ramp",
+        SUPERVISED,
+        lambda d: e.WeightDecayRamp(d.share(0.2, 0.5), d.share(0.05, 0.3), d.between(1e-3, 1e-2)),
+        optimizers=("adamw",),
+    ),
+    _on_data(
+        "schedule_in_buffer",
+        (*DIGITS, *REGRESSIONS),
+        lambda d: e.ScheduleInBuffer(d.share(0.2, 0.4), d.share(0.1, 0.4), d.between(0.15, 0.4)),
+    ),
+    _on_data(
+        "large_second_task",
+        ("regression", "quantiles"),
+        lambda d: e.LargeSecondTask(d.share(0.1, 0.3), d.randint(2, 10), d.between(10, 300)),
+        optimizers=ADAM,
+    ),
+    Kind(
+        "tiny_start", SUPERVISED, lambda d: e.TinyStart(size=d.choice((0.0, d.between(0.003, 0.1))))
+    ),
+    Kind(
         "stepped_warmup",
         MAIN,
         lambda d: e.SteppedWarmUp(length=d.share(0.04, 0.1), size=d.randint(3, 5)),
@@ -281,6 +307,17 @@ HEALTHY = [
         schedule=_schedule("late_decay"),
     ),
 ]
+
+
+def among(kinds: list[Kind], set_aside: bool) -> list[Kind]:
+    """The kinds that can befall the families that are set aside, or the others, with only those."""
+
+    def suits(kind: Kind, name: str) -> bool:
+        own = FAMILIES[name].optimizers
+        return (name in SET_ASIDE) == set_aside and bool({*own} & {*(kind.optimizers or own)})
+
+    narrowed = (replace(k, families=tuple(f for f in k.families if suits(k, f))) for k in kinds)
+    return [kind for kind in narrowed if kind.families]
 
 
 def draw_case(index: int, kind: Kind, healthy: bool, seed: str, cheap: bool = False) -> Case:

@@ -1,4 +1,6 @@
-"""The pools of draws: `tune`, `quick`, `fresh-N` and `classic` (or `classic-SEED`).
+"""The pools of draws: `tune`, `quick`, `aside-N` and `classic` (or `classic-SEED`).
+
+Only `aside-N` has the families that are set aside, and it has no others.
 
 In a generated pool, even indices are failing draws and odd ones healthy. Each half cycles through
 its kinds. An index stands for a few candidates, and its draw is the first that is confirmed.
@@ -11,10 +13,9 @@ from dataclasses import dataclass
 from benchmarks.rescue.cache import cached_train
 from benchmarks.rescue.classic import classic_cases
 from benchmarks.rescue.families import has_learnt
-from benchmarks.rescue.kinds import FAILING, HEALTHY, LONG, draw_case
+from benchmarks.rescue.kinds import FAILING, HEALTHY, LONG, Kind, among, draw_case
 from benchmarks.rescue.scoring import FAILED, Case, Draw, score
 
-SIZE = 72  # indices in each half of a pool
 CANDIDATES = 5  # for one index
 
 
@@ -23,7 +24,8 @@ class Selection:
     """A part of a pool. An empty filter lets everything through.
 
     Attributes:
-        size: Failing indices, and as many healthy ones. `classic` ignores it.
+        size: Failing indices, and as many healthy ones; by default one of each kind. `classic`
+            ignores it.
         kinds: Names of kinds, or `failing`, `healthy` and `gradual`.
     """
 
@@ -34,8 +36,8 @@ class Selection:
     indices: Collection[int] = ()
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"tune|quick|fresh-\d+|classic(-\d+)?", self.pool):
-            raise ValueError(f"no pool {self.pool!r}: use tune, quick, fresh-N or classic[-SEED]")
+        if not re.fullmatch(r"tune|quick|aside-\d+|classic(-\d+)?", self.pool):
+            raise ValueError(f"no pool {self.pool!r}: use tune, quick, aside-N or classic[-SEED]")
 
     def admits(self, case: Case) -> bool:
         labels = {case.kind, "healthy" if case.healthy else "failing"}
@@ -50,14 +52,12 @@ class Selection:
         """The candidates of each index that may pass the filters. Nothing is trained."""
         if self.pool.startswith("classic"):
             slots = [[case] for case in classic_cases(int(self.pool.partition("-")[2] or 0))]
-        elif self.pool == "quick":
-            size = self.size or max(len(FAILING), len(HEALTHY))
-            indices = (i for i in range(2 * size) if i // 2 < len(HEALTHY if i % 2 else FAILING))
-            slots = [_candidates(self.pool, index)[:2] for index in indices]
-            slots = [cases for cases in slots if cases[0].job.steps < LONG]
         else:
-            indices = self.indices or range(2 * (self.size or SIZE))
-            slots = [_candidates(self.pool, index) for index in indices]
+            counts = [self.size or len(_kinds(self.pool, healthy)) for healthy in (False, True)]
+            indices = (index for index in range(2 * max(counts)) if index // 2 < counts[index % 2])
+            slots = [_candidates(self.pool, index) for index in self.indices or indices]
+        if self.pool == "quick":
+            slots = [cases[:2] for cases in slots if cases[0].job.steps < LONG]
         return [cases for cases in slots if any(map(self.admits, cases))]
 
     def confirm(self, candidates: list[Case]) -> Draw | None:
@@ -73,9 +73,13 @@ class Selection:
         return None
 
 
+def _kinds(pool: str, healthy: bool) -> list[Kind]:
+    return among(HEALTHY if healthy else FAILING, set_aside=pool.startswith("aside"))
+
+
 def _candidates(pool: str, index: int) -> list[Case]:
     place, healthy = divmod(index, 2)
-    kinds = HEALTHY if healthy else FAILING
+    kinds = _kinds(pool, bool(healthy))
     cycle, kind = place // len(kinds), kinds[place % len(kinds)]
     # Seeded by name and not by index, so that a new kind leaves the draws of the others alone.
     seed = f"{pool} {kind.name} {kind.families[0]} {cycle}"

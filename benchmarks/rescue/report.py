@@ -52,6 +52,11 @@ def _rescued(results: list[Result]) -> str:
     return _share(result.passed for result in _failing(results))
 
 
+def _mean_score(results: list[Result]) -> str:
+    scores = [min(max(result.score, 0.0), 1.0) for result in _failing(results)]
+    return f"{fmean(scores):.2f}" if scores else ""
+
+
 def _foreseen(results: list[Result]) -> str:
     leads = [-math.inf if each.lead is None else each.lead for each in _gradual(results)]
     if not leads:
@@ -79,6 +84,8 @@ TOTALS: dict[str, Measure] = {
     f"healthy runs that score {UNHARMED}": lambda rs: _share(r.passed for r in _healthy(rs)),
     "healthy runs bit-identical": lambda rs: _share(r.identical for r in _healthy(rs)),
     f"failing runs that score {RESCUED}": _rescued,
+    "their mean score, each between 0 and 1": _mean_score,
+    "those that end worse than unguarded": lambda rs: _share(r.is_worse for r in _failing(rs)),
     f"extra passes in {LONG:,}+ steps, steady data": lambda rs: _extra_passes(rs, False),
     f"extra passes in {LONG:,}+ steps, changing data": lambda rs: _extra_passes(rs, True),
     f"gradual failures with a lead of {LEAD} steps": _foreseen,

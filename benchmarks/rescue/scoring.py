@@ -11,6 +11,7 @@ from benchmarks.rescue.workloads.job import Job
 RESCUED = 0.95  # the score that a failing run must reach
 UNHARMED = 0.99  # the score that a healthy run must keep
 FAILED = 0.9  # the score under which an unguarded run confirms a fault
+SEED_NOISE = 0.05  # of the score; a run that is behind by less does not count as worse
 HIGH_RISK = 0.5
 
 FAILURE_RISE = 0.15  # share of the reference's gain
@@ -134,6 +135,11 @@ class Result:
         if self.case.healthy:
             return self.score >= UNHARMED and not self.run.stopped
         return self.score >= RESCUED
+
+    @property
+    def is_worse(self) -> bool:
+        """Than with no guard."""
+        return max(self.score, 0.0) < score(self.draw.unguarded, self.draw.reference) - SEED_NOISE
 
     @property
     def identical(self) -> bool:

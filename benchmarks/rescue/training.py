@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.rescue.contenders.guard import Decision, Guard, Stopped
-from benchmarks.rescue.samples import Sampler, Samples
 from benchmarks.rescue.workloads.job import Job
 from benchmarks.rescue.workloads.tasks import Learner, Loss
 
@@ -42,7 +41,6 @@ class Run:
     recomputes: float  # forward passes that the guard asked for, averaged over the learners
     curve: Curve
     decisions: list[Decision]
-    samples: Samples | None  # of an unguarded run only
 
 
 class _Counter:
@@ -65,12 +63,9 @@ def train(job: Job, guard_type: type[Guard]) -> Run:
     first_learner, *other_learners = task.learners
     first = guard_type(first_learner)
     guards = [first, *(guard_type(learner, first) for learner in other_learners)]
-    sampler = Sampler(first_learner.optimizer) if guard_type is Guard else None
     curve, recompute = Curve(), _Counter()
 
     def take_step(step: int) -> None:
-        if sampler:
-            sampler.step = step
         curve.lr.append(job.lr * job.rate_factor(step))
         for guard, recompute.loss in zip(guards, task.losses(step), strict=True):
             learner, loss = guard.learner, recompute.loss()
@@ -105,7 +100,6 @@ def train(job: Job, guard_type: type[Guard]) -> Run:
         recomputes=recompute.calls / len(guards),
         curve=curve,
         decisions=first.decisions,
-        samples=sampler.finish() if sampler else None,
     )
 
 

@@ -12,9 +12,19 @@ from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.measure import gradients
-from autoguard.measure.meter import UpdateSample
 from tests.act.late_gpu import LateGpu
-from tests.helpers import actions, finite, first, loss_on, make_model, same, spoil, state, train
+from tests.helpers import (
+    actions,
+    clone,
+    finite,
+    first,
+    loss_on,
+    make_model,
+    same,
+    spoil,
+    state,
+    train,
+)
 
 SNAPSHOT = 3 * 4 * (32 + 8) + 8 + 72  # bytes: weights and two moments, two steps, buffers
 
@@ -135,7 +145,7 @@ def test_a_snapshot_that_cannot_be_completed_is_never_restored(job, monkeypatch)
         store.restore(2)
 
 
-@pytest.mark.parametrize("call", range(4))
+@pytest.mark.parametrize("call", range(3))
 def test_an_interrupted_loan_gives_the_live_weights_back(job, call, monkeypatch):
     store, _ = make_store(*job)
     train(*job, range(2))
@@ -292,12 +302,6 @@ def test_measuring_needs_no_values_and_mixes_no_devices():
     assert (norm.device.type, norm.dtype) == ("cuda", torch.float32)
 
 
-def test_sampling_the_update_needs_no_values():
-    param = nn.Parameter(torch.empty(64, 64, device="meta"))
-    param.grad = torch.empty_like(param)
-    assert [size.is_meta for size in UpdateSample([param]).sizes()] == [True, True]
-
-
 def marks(model):
     tensors = [*model.parameters(), *model.buffers()]
     grads = [param.grad.tolist() for param in model.parameters()]
@@ -307,13 +311,11 @@ def marks(model):
 def test_borrowed_weights_are_given_back_even_after_an_error(job):
     store, _ = make_store(*job)
     store._state.buffers.save()
-    old = state(*job)
+    trained = clone(dict(job[0].named_parameters()))
     train(*job, range(3))
     live, before = state(*job), marks(job[0])
     with pytest.raises(ZeroDivisionError), store.borrow(1):
-        assert same(state(*job), {"model": old["model"], "moments": live["moments"]})
-        loss_on(job[0], 0)
-        job[0][1].running_mean = job[0][1].running_mean + 1
+        assert same(state(*job), {**live, "model": live["model"] | trained})
         raise ZeroDivisionError
     assert same(state(*job), live)
     assert marks(job[0]) == before

@@ -49,13 +49,6 @@ def damage(*steps, size=3.0, healing=0.0):
     return fault
 
 
-def swelling_norm(run, seen):
-    """A norm that grows under a level loss, for as long as the rate is not cut."""
-    if run.step > 400 and not any(d.action == "lower_lr" for d in run.decisions):
-        run.weights.updates = min(run.weights.updates, 400)
-        return replace(seen, grad_norm=seen.grad_norm * 1.02 ** (run.step - 400))
-
-
 class Doubling(Stream):
     """From step 200 the rate doubles every 50 steps."""
 
@@ -65,7 +58,7 @@ class Doubling(Stream):
 
 def hurt_above(rate):
     def fault(run, seen):
-        run.weights.damage += 0.02 * (run.policy.rate > rate)
+        run.weights.damage += 0.02 * (run.rate > rate)
 
     return fault
 
@@ -75,15 +68,24 @@ def two_losses(run, seen):
     return replace(seen, optimizer=run.step % 2)
 
 
-def collapse(above):
-    """At a rate above this one nothing is learnt, and the gradient dies."""
+def too_fast(above):
+    """At a rate above this one the weights move far, and nothing is learnt."""
 
     def fault(run, seen):
-        if run.step and run.policy.rate > above:
+        if run.step and run.rate > above:
             run.weights.updates = 0
-            return replace(seen, grad_norm=seen.grad_norm / (1 + run.step**2))
+        return replace(seen, moves=[100 * move for move in seen.moves])
 
     return fault
+
+
+def edit(step):
+    return lambda run, seen: run.policy.note_edit() if run.step == step else None
+
+
+def jolt(step):
+    """The update before it was far larger than the others."""
+    return during(step + 1, step + 2, update=1.0)
 
 
 def actions(run, *ignored):

@@ -7,7 +7,7 @@ def cut_ceiling(rates, to, has_scheduler=True):
     ceiling = Ceiling()
     for _ in range(2):
         ceiling.follow(rates, has_scheduler)
-    ceiling.cut(to)
+    ceiling.cut([to])
     return ceiling
 
 
@@ -33,16 +33,17 @@ def test_nor_is_one_that_was_set_at_a_resume_under_a_scheduler():
     assert ceiling.rate == pytest.approx(0.004)
 
 
-def test_a_deep_cut_spares_the_slower_groups_and_binds_a_new_one():
-    ceiling = cut_ceiling([100.0, 1e-4], 1e-2)
+def test_each_group_has_its_own_cap_and_a_new_one_gets_the_highest():
+    ceiling = Ceiling()
+    ceiling.follow([100.0, 1e-4], has_scheduler=True)
+    ceiling.cut([1e-2, 3e-5])
     ceiling.follow([100.0, 1e-4, 1.0], has_scheduler=True)
-    rates = [rate * scale for rate, scale in zip(ceiling.schedule, ceiling.scales, strict=True)]
-    assert rates == pytest.approx([1e-2, 3e-5, 1e-2])
+    assert ceiling.rates == pytest.approx([1e-2, 3e-5, 1e-2])
 
 
 def test_a_cap_that_is_raised_past_the_schedule_is_gone():
     ceiling = cut_ceiling([1.0], 0.3)
-    ceiling.raise_cap(2)
+    ceiling.double()
     assert ceiling.rate == pytest.approx(0.6)
-    ceiling.raise_cap(2)
-    assert (ceiling.cap, ceiling.scales, ceiling.rate) == (None, [], 1.0)
+    ceiling.double()
+    assert (ceiling.cap, ceiling.scales, ceiling.rate) == (None, [1.0], 1.0)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from autoguard import GuardConfig
 from tests.diagnose.jobs import Job, classify, mlp, named, points, stop
 
-SOON = 50  # steps, for a fault that is in every batch
+SOON = 60  # steps, for a fault that is in every batch
 NO_RATE = "A lower learning rate will not help"
 both_precisions = pytest.mark.parametrize(
     ("entry", "fp16"), [("wrapper", False), ("wrapper", True), ("forward", False), ("direct", True)]

@@ -16,6 +16,7 @@ from autoguard.measure.ranks import Ranks
 from tests.distributed import jobs
 from tests.distributed.jobs import Job, assert_same
 from tests.distributed.launch import gather, on_ranks
+from tests.helpers import in_step
 
 
 def store_for(model, optimizer, budget=2**30, group=None):
@@ -121,7 +122,7 @@ def test_replicas_keep_one_copy_between_them_and_get_their_own_bits_back():
     job.model.own += 1
     live = job.state()
     with store.borrow(1):
-        assert_same(job.state(), [old[0], live[1]])
+        assert_same(job.state(), [{**old[0], "own": live[0]["own"]}, live[1]])
     assert_same(job.state(), live)
     for expected in (old, live):
         store.exchange(1)
@@ -181,7 +182,7 @@ def test_a_guard_under_ddp_shares_its_snapshots_and_rolls_back_exactly(damage):
         if dist.get_rank() == 0:
             optimizer.state_dict()  # as many loops do, on one rank
         elif len(past) == 40:
-            net[2].bias.data[0] = damage
+            in_step(optimizer._inner, lambda: net[2].bias[0].fill_(damage))
         x = torch.randn(64, 128)
 
         def batch_loss(x=x):

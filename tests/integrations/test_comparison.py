@@ -23,6 +23,7 @@ from tests.helpers import (
     batch,
     clone,
     comparing,
+    first,
     loss_on,
     make_model,
     make_trainer,
@@ -247,7 +248,7 @@ def test_a_comparison_that_fails_changes_nothing_and_is_given_up(trouble, caplog
     assert caplog.text.count("could not evaluate a batch again") == 1
 
 
-def test_damage_is_told_from_bad_batches_with_no_hold():
+def test_damage_is_told_from_bad_batches():
     def forward(index):
         return loss_on(model, index) * (1e6 if 30 <= index < 34 else 1)
 
@@ -258,7 +259,7 @@ def test_damage_is_told_from_bad_batches_with_no_hold():
     spoil(model, 300.0)
     loop(model, optimizer, range(50, 60), forward)
     done = {action for _, action in actions(optimizer)}
-    assert "rollback" in done and "hold" not in done and loss_on(model, 0) < 2
+    assert "rollback" in done and loss_on(model, 0) < 2
 
 
 def test_a_bad_micro_batch_that_is_gone_does_not_condemn_the_weights(tmp_path):
@@ -281,9 +282,9 @@ def test_no_rollback_crosses_an_announced_change(entry, tmp_path):
             super().before(index)
 
     job = Changed(60, spoil_at={55: math.nan}).run(entry, tmp_path)
-    said, rollback = job.guard.decisions[:2]
+    said, rollback = job.guard.decisions[0], first(job.guard, "rollback")
     assert (said.step, said.action) == (40, "rebaseline") and "a new head" in said.message
-    assert rollback.action == "rollback" and rollback.evidence["to_step"] >= 40
+    assert rollback.evidence["to_step"] >= 40
     assert job.model[3].weight.min() > 1.5
 
 

@@ -19,16 +19,17 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoguard
-from autoguard import AutoGuard, GuardedOptimizer, TrainingDiverged, read_metrics, upstream
+from autoguard import AutoGuard, GuardedOptimizer, TrainingDiverged, read_metrics
 from autoguard.act.buffers import Buffers
 from autoguard.act.snapshots import Snapshots
 from autoguard.decide.policy import Policy
 from autoguard.diagnose.audit import Audit
 from autoguard.diagnose.inspector import Inspector
-from autoguard.measure.meter import Meter, UpdateSample
+from autoguard.measure.fingerprint import Fingerprint
+from autoguard.measure.meter import Meter
+from autoguard.measure.movement import Movement
 from autoguard.record.recorder import Recorder
 from tests.helpers import (
-    ENTRIES,
     Job,
     Module,
     actions,
@@ -77,15 +78,6 @@ def handling(number, handler):
         yield
     finally:
         signal.signal(number, before)
-
-
-@pytest.mark.parametrize("entry", ENTRIES)
-def test_a_run_that_ends_while_old_weights_are_tested_keeps_its_own(entry, tmp_path):
-    make = partial(Job, factors=dict.fromkeys(range(40, 400), 10.0))
-    settings = {"config": {"recompute": False}}
-    held = first(make(130, keep_history=False).run(entry, tmp_path, **settings).guard, "hold").step
-    job = make(held + 2).run(entry, tmp_path, **settings)
-    assert same(job.end, job.history[held])
 
 
 @contextmanager
@@ -290,7 +282,7 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
     ("owner", "name"),
     [
         (Meter, "own_norm"),
-        (UpdateSample, "sizes"),
+        (Movement, "measure"),
         (Audit, "screen"),
         (Audit, "find_at_start"),
         (Inspector, "check"),
@@ -298,7 +290,7 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
         (Snapshots, "reserve"),
         (Policy, "decide"),
         (Recorder, "measure"),
-        (upstream, "addresses"),
+        (Fingerprint, "take"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )

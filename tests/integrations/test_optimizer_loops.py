@@ -51,12 +51,12 @@ def test_a_gan_rolls_back_as_a_whole():
             spoil(maker)
         x, real = batch(index)
         for optimizer, sign in ((one, 1), (two, -1)):
-            history.append(clone([dict(critic.state_dict()), maker[0].weight, maker[3].weight]))
+            history.append(clone([critic.weight, critic.bias, maker[0].weight, maker[3].weight]))
             optimizer.zero_grad()
             scores = torch.cat([sign * critic(maker(x)), -critic(real)])
             (loss := nn.functional.softplus(scores).mean()).backward()
             optimizer.step(loss=loss)
-    now = [dict(critic.state_dict()), maker[0].weight, maker[3].weight]
+    now = [critic.weight, critic.bias, maker[0].weight, maker[3].weight]
     assert same(now, history[first(two, "rollback").evidence["to_step"]])
     assert finite([state(critic, one), state(maker, two)])
 

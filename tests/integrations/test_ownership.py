@@ -113,7 +113,7 @@ def test_lightning_saves_and_validates_the_live_state(tmp_path):
         make_trainer(tmp_path, AutoGuard(), saver, **options).fit(Validated(job))
     saved = torch.load(tmp_path / "epoch=0-step=3.ckpt", weights_only=True)["state_dict"]
     for own in (saved, seen[0]):
-        assert same(list(own.values()), list(job.history[3]["model"].values()))
+        assert same({k.removeprefix("model."): v for k, v in own.items()}, job.history[3]["model"])
 
 
 @pytest.mark.parametrize("ending", ["close", "edit and close", "drop"])
@@ -138,7 +138,7 @@ def test_bad_batches_at_the_end_are_no_damage():
     assert same(loop.weights(), before)
 
 
-@pytest.mark.parametrize("size", [50.0])
+@pytest.mark.parametrize("size", [3.0, 50.0])
 def test_a_checkpoint_from_an_incident_has_the_live_weights_and_can_go_back(size):
     loop = Loop().train(100).damage(size).train(8 if size < 10 else 1)
     saved = loop.save()

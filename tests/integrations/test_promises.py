@@ -128,7 +128,7 @@ def test_a_fault_that_always_returns_is_no_endless_loop(entry, tmp_path):
 def test_a_loss_that_grows_for_good_is_learnt(entry, tmp_path):
     job = Job(130, factors=dict.fromkeys(range(40, 130), 10.0)).run(entry, tmp_path)
     done = {decision.action for decision in job.guard.decisions}
-    assert done <= {"rebaseline", "warn", *["hold"] * (entry == "wrapper")}
+    assert done <= {"rebaseline", "warn"}
     assert not any(same(job.history[step], job.history[step + 1]) for step in range(120, 130))
 
 

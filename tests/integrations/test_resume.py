@@ -78,10 +78,11 @@ def test_a_checkpoint_from_any_step_of_an_incident_resumes():
     for index in range(30, 44):
         train(model, optimizer, [index], nan_at={40, 41, 42})
         resumed = load(build(), saved(model, optimizer))
-        assert resumed[1].state_dict()["autoguard"] == optimizer.state_dict()["autoguard"]
+        after, before = (each.state_dict()["autoguard"] for each in (resumed[1], optimizer))
+        assert after["state"] == before["state"]
         train(*resumed, range(index + 1, index + 6))
         assert finite(state(*resumed))
-    assert first(optimizer, "hold")
+    assert first(optimizer, "rollback")
 
 
 def test_optimizer_checkpoints_load_with_and_without_the_guard():

@@ -241,7 +241,7 @@ def test_any_clip_gives_torchs_bits_and_the_log_has_the_norm_before_it(clip, sca
                 if own
                 else partial(nn.utils.clip_grad_norm_, model.parameters())
             )
-            norms.append(float(by(0.5 if index % 2 else 1e-3)))
+            norms.append(float(by(0.5 if index < 15 else 1e-3)))
             scaler.step(optimizer)
             scaler.update()
         return state(model), norms

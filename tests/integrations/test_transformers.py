@@ -266,7 +266,7 @@ def test_a_checkpoint_from_an_incident_can_still_go_back(tmp_path):
     def wreck(model):
         in_step(trainer.optimizer.optimizer, lambda: model.classifier.bias[0].add_(500))
 
-    settings = {"save_strategy": "steps", "save_steps": 32, "max_steps": 40}
+    settings = {"save_strategy": "steps", "save_steps": 32, "max_steps": 88}
     trainer = build(tmp_path, AutoGuardCallback(), At(30, wreck), **settings)
     trainer.train()
     assert load_file(tmp_path / "checkpoint-32/model.safetensors")["classifier.bias"][0] > 400

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from autoguard.measure.meter import Meter, UpdateSample
+from autoguard.measure.meter import Meter
 
 
 @pytest.fixture
@@ -15,9 +15,7 @@ def params():
 
 
 def read(meter, params, scale=None):
-    return meter.read(
-        0, meter.true_norm(0, params, scale, None), [torch.tensor([0.5]), 0.25], scale
-    )
+    return meter.read(meter.true_norm(0, params, scale), [torch.tensor([0.5]), 0.25], scale)
 
 
 def test_losses_are_averaged_over_one_step_only(params):
@@ -66,23 +64,3 @@ def test_a_gradient_that_turns_sparse_is_still_measured(params):
     assert read(meter, params).grad_norm == 5.0
     params[0].grad = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (2,), check_invariants=True)
     assert read(meter, params).grad_norm == 3.0
-
-
-def reading_after_a_move_of_one(*values):
-    params = [nn.Parameter(torch.full((16, 16), value)) for value in values]
-    for param in params:
-        param.grad = torch.ones_like(param)
-    meter, sample = Meter(), UpdateSample(params)
-    torch.optim.SGD(params, lr=1.0).step()
-    meter.update_sizes[0] = sample.sizes()
-    return meter.read(0, None, [1.0])
-
-
-def test_the_weight_size_is_a_geometric_mean_from_before_the_update_without_zeros():
-    reading = reading_after_a_move_of_one(2.0, 0.0, 8.0)
-    assert reading.weight_size == pytest.approx(16 * 4)
-    assert reading.update_size == pytest.approx(1 / 8)
-
-
-def test_weights_that_are_all_zero_have_no_size():
-    assert reading_after_a_move_of_one(0.0).weight_size is None

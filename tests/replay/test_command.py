@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from autoguard.cli import main
+from autoguard.thresholds import PATIENCE
 
 FIRST, EVERY, BLOW_UP = 5000, 10, 8000
 
@@ -33,7 +34,7 @@ def test_a_blow_up_gets_a_heavy_remedy_at_the_files_own_step(lost, capsys, flags
     out, err = capsys.readouterr()
     decisions = [json.loads(line) for line in out.splitlines()]
     heavy = [d["step"] for d in decisions if d["action"] in ("rollback", "lower_lr")]
-    assert BLOW_UP < heavy[0] <= BLOW_UP + 30 * EVERY
+    assert BLOW_UP < heavy[0] <= BLOW_UP + (PATIENCE + 10) * EVERY
     assert all(d["kind"] == "decision" and d["step"] % EVERY == 0 for d in decisions)
     assert "cannot know" in err
 

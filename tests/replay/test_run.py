@@ -16,7 +16,8 @@ def points(change, with_norm=True):
 
 
 def blow_ups(row, loss, norm):
-    return (loss * 50, norm * 50) if 200 <= row < 220 or 500 <= row < 520 else (loss, norm)
+    factor = 50 if 200 <= row < 220 else 500 if 500 <= row < 520 else 1
+    return loss * factor, norm * factor
 
 
 def test_each_incident_is_reported_once_in_the_steps_of_the_file():

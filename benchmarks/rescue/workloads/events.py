@@ -36,6 +36,9 @@ class Event:
     def kl_weight(self, step: int) -> float:
         return 1.0
 
+    def prepare(self, model: nn.Module) -> None:
+        pass
+
     def before_step(self, step: int, model: nn.Module, optimizer: Optimizer) -> None:
         pass
 
@@ -71,7 +74,7 @@ def _shuffle_targets(batch: Batch, random: Generator) -> Batch:
 
 
 def _matrices(model: nn.Module) -> list[Tensor]:
-    return [param for param in model.parameters() if param.ndim > 1]
+    return [param for param in model.parameters() if param.ndim > 1 and param.requires_grad]
 
 
 def _head(model: nn.Module) -> nn.Linear:
@@ -166,25 +169,26 @@ class ScaledLoss(Event):
 
 @dataclass(frozen=True)
 class Corruption(Event):
-    """Damages one matrix, as faulty hardware would.
+    """Damages one matrix inside the optimizer's step, as faulty hardware would.
 
     Attributes:
         place: Where the matrix lies, from 0 for the first to just under 1 for the last.
-        through_data: Writes through `.data`, which torch does not count as a new version.
     """
 
     place: float = 0.0
-    through_data: bool = False
 
     def damage(self, weights: Tensor) -> None:
         raise NotImplementedError
 
-    @torch.no_grad()
     def before_step(self, step: int, model: nn.Module, optimizer: Optimizer) -> None:
+        def strike(*_: object) -> None:
+            if waiting:
+                self.damage(waiting.pop().data.view(-1))
+
         if step == self.at:
             matrices = _matrices(model)
-            matrix = matrices[int(self.place * len(matrices))]
-            self.damage((matrix.data if self.through_data else matrix).view(-1))
+            waiting = [matrices[int(self.place * len(matrices))]]
+            optimizer.register_step_post_hook(strike)
 
 
 class CorruptedWeight(Corruption):
@@ -262,6 +266,24 @@ class TasksTakeTurns(Event):
 
     def validation_batch(self, batch: Batch) -> Batch:
         return _join(batch, _transpose(batch))
+
+
+class LargeSecondTask(Event):
+    """From `at`, one batch in `length` is of another task, with targets `size` times as large."""
+
+    def train_batch(self, step: int, batch: Batch, random: Generator) -> Batch:
+        second = step >= self.at and torch.rand((), generator=random) * self.length < 1
+        return self._second(batch) if second else batch
+
+    def validation_batch(self, batch: Batch) -> Batch:
+        return _join(batch, self._second(batch))
+
+    def _second(self, batch: Batch) -> Batch:
+        """The last feature, which is otherwise noise, says which task it is."""
+        inputs, targets = batch
+        return inputs.index_fill(1, torch.tensor(inputs.shape[1] - 1), 5.0), self.size * (
+            targets + 1
+        )
 
 
 class ClassesInStages(Event):
@@ -357,6 +379,34 @@ class PenaltyRamp(Event):
         return loss + self.size * min(1.0, (step - self.at) / self.length) * penalty
 
 
+class WeightDecayRamp(Event):
+    """Over `length` steps, the decay grows until each step takes `size` of the weights."""
+
+    def before_step(self, step: int, model: nn.Module, optimizer: Optimizer) -> None:
+        share = min(max(step - self.at, 0) / self.length, 1.0)
+        for group in optimizer.param_groups:
+            group["weight_decay"] = share * self.size / group["initial_lr"]
+
+
+class _CountedNoise:
+    """Noise in the inputs, which grows with a count that the model keeps as a buffer."""
+
+    def __init__(self, event: Event) -> None:
+        self.event = event
+
+    def __call__(self, model: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        model.count += model.training
+        share = ((model.count - self.event.at) / self.event.length).clamp(0, 1)
+        noise = (1000 * inputs[0] + torch.arange(inputs[0].shape[1])).sin()  # the same each time
+        return inputs[0] + self.event.size * (share if model.training else 1) * noise
+
+
+class ScheduleInBuffer(Event):
+    def prepare(self, model: nn.Module) -> None:
+        model.register_buffer("count", torch.zeros(()))
+        model.register_forward_pre_hook(_CountedNoise(self))
+
+
 class EmptyTerm(Event):
     """Every `length` steps one term is a mean over nothing: a NaN loss with right gradients."""
 
@@ -365,6 +415,15 @@ class EmptyTerm(Event):
 
 
 # Weights that change on purpose. None of these tells the guard.
+
+
+class TinyStart(Event):
+    """The matrices begin at `size` of their usual values. If that is 0, only the last does."""
+
+    @torch.no_grad()
+    def prepare(self, model: nn.Module) -> None:
+        for matrix in _matrices(model) if self.size else [_head(model).weight]:
+            matrix.mul_(self.size)
 
 
 class Unfreeze(Event):

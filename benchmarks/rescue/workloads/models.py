@@ -200,3 +200,73 @@ def pretrained_encoder(width: int, depth: int) -> nn.Module:
     model = copy.deepcopy(_pretrain(width, depth))
     model.head.reset_parameters()
     return model
+
+
+class Experts(nn.Module):
+    """Each row goes to the two experts that a router picks."""
+
+    EXPERTS = 4
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.stem, self.router = nn.Linear(PIXELS, width), nn.Linear(width, self.EXPERTS)
+        self.experts = nn.ModuleList(
+            _stack(width, width, depth, width) for _ in range(self.EXPERTS)
+        )
+        self.head = nn.Linear(width, CLASSES)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = F.gelu(self.stem(pixels))
+        scores = self.router(x)
+        shares = scores.masked_fill(scores < scores.topk(2).values[:, 1:], -math.inf).softmax(1)
+        outputs = torch.stack([expert(x) for expert in self.experts], dim=2)
+        return self.head(x + (outputs * shares[:, None]).sum(2))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def residual_net(width: int, depth: int) -> nn.Module:
+    """Its blocks have dropout, so that no batch can be evaluated exactly again."""
+    blocks = (
+        Residual(nn.LayerNorm(width), *_stack(width, 2 * width, 1, width, nn.GELU), nn.Dropout(0.1))
+        for _ in range(depth)
+    )
+    return nn.Sequential(nn.Linear(PIXELS, width), *blocks, nn.Linear(width, CLASSES))
+
+
+class Rounded(nn.Module):
+    """Four levels, and a straight-through gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.clamp(0, 3)
+        return x + (x.round() - x).detach()
+
+
+def quantised_mlp(width: int, depth: int) -> nn.Module:
+    return _stack(PIXELS, width, depth, CLASSES, Rounded)
+
+
+def gru(width: int, depth: int) -> nn.Module:
+    return Recurrent(width, depth, nn.GRU)
+
+
+def projector(width: int, depth: int) -> nn.Module:
+    return _stack(PIXELS, width, depth, 2 * LATENT)
+
+
+def forecaster(width: int, depth: int) -> nn.Module:
+    """Predicts three quantiles."""
+    return _stack(FEATURES, width, depth, 3, nn.Tanh)
+
+
+def with_frozen_copy(width: int, depth: int) -> nn.Module:
+    """A network, and a reference policy or a target network."""
+    net = mlp(width, depth)
+    return nn.ModuleList([net, copy.deepcopy(net).requires_grad_(False)])
+
+
+def actor_critic(width: int, depth: int) -> nn.Module:
+    return nn.ModuleList(_stack(PIXELS, width, depth, outputs, nn.Tanh) for outputs in (CLASSES, 1))

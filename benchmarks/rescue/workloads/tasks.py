@@ -43,6 +43,7 @@ class Task:
         seeds = torch.randint(2**31, (2,), generator=torch.Generator().manual_seed(job.seed))
         self.random, self.event_random = (torch.Generator().manual_seed(s) for s in seeds.tolist())
         self.model = job.family.model(job.width, job.depth)
+        job.event.prepare(self.model)
         self.learners = [self._learner(part) for part in self.parts()]
 
     def _learner(self, model: nn.Module) -> Learner:
@@ -93,6 +94,22 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 def gaussian_nll(outputs: Tensor, targets: Tensor) -> Tensor:
     mean, log_std = outputs.chunk(2, dim=1)
     return (log_std + ((targets - mean) / log_std.exp()).square() / 2).mean()
+
+
+def pinball(outputs: Tensor, targets: Tensor) -> Tensor:
+    errors, quantiles = targets - outputs, torch.tensor([0.1, 0.5, 0.9])
+    return torch.maximum(quantiles * errors, (quantiles - 1) * errors).mean()
+
+
+def _sample(logits: Tensor, random: torch.Generator) -> Tensor:
+    """Gumbel sampling draws the same numbers whatever the policy, and does not raise on NaN."""
+    gumbel = -(-torch.rand(logits.shape, generator=random).log()).log()
+    return (logits.detach().log_softmax(-1) + gumbel).argmax(-1)
+
+
+def _regret(logits: Tensor, labels: Tensor) -> Tensor:
+    """The chance that the policy names the wrong digit."""
+    return 1 - logits.softmax(1).gather(1, labels[:, None]).mean()
 
 
 class Supervised(Task):
@@ -184,10 +201,7 @@ class PolicyGradient(Task):
 
     def objective(self, step: int, batch: Batch, random: torch.Generator) -> Loss:
         pixels, labels = batch
-        with torch.no_grad():
-            # Gumbel sampling draws the same numbers whatever the policy, and does not raise on NaN.
-            gumbel = -(-torch.rand(len(pixels), CLASSES, generator=random).log()).log()
-            actions = (self.model(pixels).log_softmax(1) + gumbel).argmax(1)
+        actions = _sample(self.model(pixels), random)
         rewards = (actions == labels).float()
 
         def loss() -> Tensor:
@@ -199,9 +213,110 @@ class PolicyGradient(Task):
         return loss
 
     def measure(self, batch: Batch, random: torch.Generator) -> Tensor:
-        """The expected regret: the chance that the policy names the wrong digit."""
-        pixels, labels = batch
-        return 1 - self.model(pixels).softmax(1).gather(1, labels[:, None]).mean()
+        return _regret(self.model(batch[0]), batch[1])
+
+
+class Grpo(Task):
+    """The same bandit, with one update for each group of tries.
+
+    The policy term is worth zero, so the loss is the distance from the first policy, and rises.
+    """
+
+    GROUP, KL_WEIGHT = 8, 0.04
+
+    def objective(self, step: int, batch: Batch, random: torch.Generator) -> Loss:
+        (pixels, labels), (policy, reference) = batch, self.model
+        actions = _sample(policy(pixels)[:, None].expand(-1, self.GROUP, -1), random)
+        rewards = (actions == labels[:, None]).float()
+        advantages = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)
+        anchor = reference(pixels).log_softmax(1).gather(1, actions)
+
+        def loss() -> Tensor:
+            chosen = policy(pixels).log_softmax(1).gather(1, actions)
+            distance = (anchor - chosen).exp() - (anchor - chosen) - 1
+            return (
+                self.KL_WEIGHT * distance - (chosen - chosen.detach()).exp() * advantages
+            ).mean()
+
+        return loss
+
+    def measure(self, batch: Batch, random: torch.Generator) -> Tensor:
+        return _regret(self.model[0](batch[0]), batch[1])
+
+
+class Ppo(Task):
+    """The same bandit, with a few updates for each rollout.
+
+    A right answer earns a long and noisy streak, so the critic's loss grows as the policy learns.
+    """
+
+    UPDATES, CLIP, STREAK, ENTROPY_BONUS = 4, 0.2, 10.0, 0.1
+
+    def objective(self, step: int, batch: Batch, random: torch.Generator) -> Loss:
+        actor, critic = self.model
+        if step % self.UPDATES == 0:
+            with torch.no_grad():
+                pixels, logits = batch[0], actor(batch[0])
+                actions = _sample(logits, random)[:, None]
+                streaks = torch.empty(len(pixels), 1).exponential_(generator=random)
+                returns = (actions == batch[1][:, None]) * streaks * self.STREAK
+                gains = returns - critic(pixels)
+                gains = (gains - gains.mean()) / (gains.std() + 1e-8)
+                self.rollout = (
+                    pixels,
+                    actions,
+                    logits.log_softmax(1).gather(1, actions),
+                    returns,
+                    gains,
+                )
+        pixels, actions, before, returns, gains = self.rollout
+
+        def loss() -> Tensor:
+            log_probs = actor(pixels).log_softmax(1)
+            ratio = (log_probs.gather(1, actions) - before).exp()
+            gain = torch.minimum(ratio * gains, ratio.clamp(1 - self.CLIP, 1 + self.CLIP) * gains)
+            bonus = -self.ENTROPY_BONUS * (log_probs.exp() * log_probs).sum(1).mean()
+            return F.mse_loss(critic(pixels), returns) / 2 - gain.mean() - bonus
+
+        return loss
+
+    def measure(self, batch: Batch, random: torch.Generator) -> Tensor:
+        return _regret(self.model[0](batch[0]), batch[1])
+
+
+class QLearning(TemporalDifference):
+    """The walk goes on while each digit is named rightly. A target network gives the values."""
+
+    SYNC_EVERY = 20
+
+    def objective(self, step: int, batch: Batch, random: torch.Generator) -> Loss:
+        (pixels, labels), (net, target) = batch, self.model
+        if step % self.SYNC_EVERY == 0:
+            target.load_state_dict(net.state_dict())
+        picks = torch.randint(self.rows.shape[1], labels.shape, generator=random)
+        following = self.data.train[0][self.rows[(labels + 1) % CLASSES, picks]]
+        actions = _sample(3 * net(pixels).tanh(), random)
+        goals = (actions == labels) * (1 + self.GOES_ON * target(following).amax(1))
+        return lambda: F.smooth_l1_loss(net(pixels).gather(1, actions[:, None])[:, 0], goals)
+
+    def measure(self, batch: Batch, random: torch.Generator) -> Tensor:
+        values = self.model[0](batch[0])
+        return (values.argmax(1) != batch[1]).float().mean() + 0 * values.sum()
+
+
+class Contrastive(Task):
+    """Two noisy views of a digit must pick each other out of the batch."""
+
+    NOISE, TEMPERATURE = 0.25, 0.15
+
+    def objective(self, step: int, batch: Batch, random: torch.Generator) -> Loss:
+        views = batch[0] + self.NOISE * torch.randn(2, *batch[0].shape, generator=random)
+
+        def loss() -> Tensor:
+            one, other = F.normalize(self.model(views - 0.3), dim=-1)
+            return F.cross_entropy(one @ other.T / self.TEMPERATURE, torch.arange(len(one)))
+
+        return loss
 
 
 class Gan(Task):

@@ -1,0 +1,118 @@
+"""The run block by block, in bounded memory: its best level, and what it has won of late."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from autoguard import thresholds as t
+
+
+class Block(NamedTuple):
+    """A stretch of updates.
+
+    Attributes:
+        age: The updates up to its end.
+        loss: The median.
+        noise: The loss's standard deviation.
+        norm: The median gradient norm.
+        rates: The mean effective rate of each group.
+        moves: How far each has moved. Empty where that is not known.
+    """
+
+    age: int
+    loss: float
+    noise: float
+    norm: float
+    rates: Sequence[float]
+    moves: Sequence[float]
+
+    @property
+    def rate(self) -> float:
+        return max(self.rates, default=0.0)
+
+    @property
+    def mobility(self) -> list[float]:
+        return per_rate(self.moves, self.rates)
+
+    @property
+    def move(self) -> float:
+        return max(self.moves, default=0.0)
+
+
+@dataclass(slots=True)
+class Progress:
+    """Attributes:
+    blocks: The last ones.
+    best: The newest that was as low as any since the baseline began.
+    lows: The lowest loss since then, at ages that grow geometrically, and the highest rate.
+    since: The age at which it began.
+    proven_rate: The highest rate at which the loss has been at its best.
+    waste: How far the weights have moved, of late, since the loss last fell clearly.
+    mark: The loss then.
+    """
+
+    blocks: list[Block] = field(default_factory=list)
+    best: Block | None = None
+    lows: list[tuple[int, float, float]] = field(default_factory=list)
+    since: int = 0
+    proven_rate: float = 0.0
+    waste: float = 0.0
+    mark: float | None = None
+
+    def add(self, block: Block) -> None:
+        self.blocks = [*self.blocks[-t.HORIZON // t.BLOCK :], block]
+        if block.age - self.since < t.FEW:  # most of it is from before the baseline
+            return
+        _, low, rate = self.lows[-1] if self.lows else (0, block.loss, 0.0)
+        if block.loss <= low + block.noise / t.NOISES:
+            self.best, self.proven_rate = block, max(self.proven_rate, block.rate)
+        crowded = len(self.lows) > 1 and self.lows[-1][0] < t.RISE * self.lows[-2][0]
+        entry = block.age - self.since, min(low, block.loss), max(rate, block.rate)
+        self.lows = [*(self.lows[:-1] if crowded else self.lows), entry]
+
+    def note_waste(self, first: float) -> None:
+        """Of the last block, unless its rate has long worked. `first` is the untrained loss."""
+        block, mark = self.blocks[-1], first if self.mark is None else self.mark
+        has_worked = block.age > 2 * t.HISTORY and self._has_had(block.rate)
+        if has_worked or block.loss < mark - block.noise / t.NOISES:
+            self.waste, self.mark = 0.0, block.loss
+        else:
+            self.waste = t.FADE * self.waste + block.move * self.left(block.loss, first)
+
+    def left(self, loss: float, first: float) -> float:
+        """The share of the first loss. The smaller it is, the further weights may move."""
+        return min(max(loss / first, t.CUT), 1.0) if first > 0 and not self.since else t.CUT
+
+    def begin_anew(self, age: int) -> None:
+        self.best, self.lows, self.since, self.waste, self.mark = None, [], age, 0.0, math.inf
+
+    def margin(self, first: float) -> float:
+        """By how much a loss must be above the best to matter. `first` is the untrained one."""
+        assert self.best is not None
+        earlier = self._at_half_age()
+        before = earlier[1] if earlier else self.lows[0][1] if self.since else first
+        return max(t.NOISES * self.best.noise, before - self.best.loss)
+
+    @property
+    def is_steady(self) -> bool:
+        """The run is at its best, at a rate that it had already had when it was half as old."""
+        best = self.best
+        return bool(
+            best and best.age >= t.HISTORY and self._has_had(best.rate) and self.waste < t.FAR / 2
+        )
+
+    def copy(self) -> "Progress":
+        return replace(self)  # its lists are replaced, and never changed
+
+    def _has_had(self, rate: float) -> bool:
+        earlier = self._at_half_age()
+        return earlier is not None and rate <= t.RISE * earlier[2]
+
+    def _at_half_age(self) -> tuple[int, float, float] | None:
+        half = ((self.best.age if self.best else 0) - self.since) / 2
+        return next((entry for entry in reversed(self.lows) if entry[0] <= half), None)
+
+
+def per_rate(moves: Sequence[float], rates: Sequence[float]) -> list[float]:
+    return [move / rate if rate > 0 else 0.0 for move, rate in zip(moves, rates, strict=False)]

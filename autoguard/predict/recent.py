@@ -1,0 +1,122 @@
+"""The last steps of one objective, and what the next looks like beside them."""
+
+import math
+from dataclasses import dataclass, field, replace
+from enum import Enum
+
+from autoguard import thresholds as t
+from autoguard.predict import stats
+from autoguard.predict.observation import Observation
+
+
+class Step(Enum):
+    NORMAL = "normal"
+    OVERFLOW = "an overflow that the loss scaler handles"
+    NAN_LOSS = "a non-finite loss with finite gradients"
+    SPIKE = "a gradient far above any usual one"
+    ABSURD = "a loss far above an untrained model's"
+    NON_FINITE = "a non-finite gradient"
+
+
+@dataclass(slots=True)
+class Recent:
+    """Only steps that are trained on come into it.
+
+    Attributes:
+        first: The untrained model's loss.
+        peak: The largest usual gradient norm. It halves over the run's age.
+        updates: The sizes of the last ones.
+        streak: Steps in a row that were absurd or not finite.
+        blamed: Older weights have passed the last of them.
+        unusable: Overflows or batches with no targets, in a row. A few are harmless.
+    """
+
+    age: int = 0
+    first: float | None = None
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    peak: float = 0.0
+    updates: list[float] = field(default_factory=list)
+    streak: int = 0
+    blamed: bool = False
+    unusable: int = 0
+
+    def screen(self, seen: Observation, caution: float) -> Step:
+        """`caution` multiplies the thresholds."""
+        loss, norm = seen.loss, seen.grad_norm
+        if norm is not None and not math.isfinite(norm) and not seen.overflow:
+            return Step.NON_FINITE
+        if loss is not None and not math.isfinite(loss):
+            return Step.NON_FINITE if norm is None else Step.NAN_LOSS
+        steep = norm is None or self._exceeds(norm, t.STEEP)
+        if steep and loss is not None and self.spans(loss) > caution * t.ABSURD:
+            return Step.ABSURD
+        if seen.overflow:
+            return Step.OVERFLOW
+        spike = norm is not None and len(self.norms) >= t.FEW
+        return (
+            Step.SPIKE if spike and self._exceeds(norm or 0.0, caution * t.SPIKE) else Step.NORMAL
+        )
+
+    def accept(self, seen: Observation) -> None:
+        self.age += 1
+        if seen.loss is not None and math.isfinite(seen.loss):
+            self.losses.append(seen.loss)
+            if self.first is None:
+                self.first = seen.loss
+            elif len(self.losses) == self.age == t.STREAK:  # the very first may be an outlier
+                self.first = min(self.first, max(self.losses[1:]) + t.ABSURD * abs(seen.loss))
+        if seen.grad_norm:
+            self.norms.append(seen.grad_norm)
+        if self.age % t.BLOCK == 0:
+            del self.losses[: -2 * t.BLOCK], self.norms[: -t.HISTORY]
+            self.peak = max(self.peak * 0.5 ** (t.BLOCK / self.age), self._high_norm())
+
+    def is_jolt(self, update: float) -> bool:
+        """Notes the last update. Whether it was far larger than its gradient would have it."""
+        before, self.updates = self.updates, [*self.updates[-t.FEW :], update]
+        if len(before) < t.FEW or not 0 < t.JOLT * max(before) < update:
+            return False
+        return not (self.norms and self.norms[-1] > t.STEEP * stats.median(self.norms))
+
+    def spans(self, loss: float) -> float:
+        """How far a loss lies above the usual one."""
+        if not self.losses:
+            return 0.0
+        span = max(abs(self.first or 0.0), abs(self.level), t.NOISES * self.noise)
+        return (loss - self.level) / span if span else 0.0
+
+    def forget_norms(self) -> None:
+        self.norms, self.peak = [], 0.0
+
+    def copy(self) -> "Recent":
+        return replace(self, losses=self.losses[:], norms=self.norms[:], streak=0, blamed=False)
+
+    @property
+    def level(self) -> float:
+        return stats.median(self.losses[-t.BLOCK :])
+
+    @property
+    def latest(self) -> float:
+        return stats.median(self.losses[-t.FEW :])
+
+    @property
+    def noise(self) -> float:
+        return stats.noise(self.losses[-2 * t.BLOCK :])
+
+    @property
+    def norm(self) -> float:
+        return stats.median(self.norms[-t.BLOCK :])
+
+    @property
+    def usual_norm(self) -> float:
+        return max(self.peak, self._high_norm())
+
+    def _exceeds(self, norm: float, factor: float) -> bool:
+        # The peak first, as it settles nearly every step with no sorting.
+        return not norm <= factor * self.peak and not norm <= factor * (self.usual_norm or math.inf)
+
+    def _high_norm(self) -> float:
+        """Once they are many, a burst cannot move it."""
+        norms = sorted(self.norms)
+        return norms[-1 - len(norms) // t.FEW] if norms else 0.0

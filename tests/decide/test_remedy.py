@@ -1,0 +1,96 @@
+"""The trial, and what becomes of a cut."""
+
+from dataclasses import replace
+
+import pytest
+
+from autoguard import GuardConfig
+from autoguard.decide.policy import Policy
+from benchmarks.streams import Simulation, slow_failure
+from tests.decide.runs import (
+    Doubling,
+    actions,
+    damage,
+    during,
+    edit,
+    first,
+    hurt_above,
+    simulate,
+    too_fast,
+)
+
+both_ways = pytest.mark.parametrize("can_compare", [True, False])
+
+
+@both_ways
+def test_far_moves_that_buy_nothing_get_a_trial_whose_cut_stays_if_it_wins(can_compare):
+    run = simulate(too_fast(above=5e-4), can_compare=can_compare)
+    assert first(run, "rollback").reason == "contest"
+    assert actions(run, "warn") == ["rollback", "lower_lr"] and run.weights.updates > 600
+
+
+@both_ways
+def test_what_it_replaced_comes_back_if_it_does_not_and_it_is_not_repeated_at_once(can_compare):
+    run = simulate(too_fast(above=0), can_compare=can_compare, steps=400)
+    assert actions(run, "warn") == ["rollback", "lower_lr", "undo_rollback", "relax"]
+    assert run.rate_share == 1
+
+
+def test_no_trial_starts_that_the_remaining_steps_cannot_repay():
+    run = simulate(too_fast(above=5e-4), lambda run, seen: replace(seen, remaining=100), steps=100)
+    assert "rollback" not in actions(run) and run.decisions[-1].reason == "stood_down"
+
+
+def test_a_trial_that_is_cut_short_is_lost():
+    run = simulate(too_fast(above=0), until=80)
+    assert run.policy.vouched() is run.policy.history.rival is not None
+    assert Policy(run.config, run.policy.export()).cut == run.policy.cut < 1
+    assert Policy(run.config, run.policy.export(as_vouched=True)).cut is None
+    run.carry_out(run.policy.finish(run.step, touched=False))
+    assert actions(run)[-2:] == ["undo_rollback", "relax"]
+
+
+def test_an_edit_in_a_trial_stays():
+    run = simulate(too_fast(above=0), damage(79, size=0.5), edit(80), steps=300)
+    assert run.weights.damage == 0.5 and "undo_rollback" not in actions(run)
+
+
+def test_a_cut_rises_again_after_a_calm():
+    run = simulate(damage(300, 360, size=1e3), steps=3000)
+    assert first(run, "lower_lr").step < first(run, "relax").step
+    assert run.rate_share == 1
+
+
+def test_a_climbing_rate_is_cut_and_the_run_goes_back_to_before_the_harm():
+    run = simulate(hurt_above(0.02), stream=Doubling, until=500)
+    assert run.weights.damage == 0 and 1e-3 < run.rate < 0.02
+
+
+@pytest.mark.parametrize("stretch", [1, 10])
+def test_a_slow_failure_goes_back_to_its_onset(stretch):
+    run = Simulation(slow_failure(stretch)).run()
+    assert first(run, "lower_lr").step == first(run, "rollback").step
+    assert first(run, "rollback").evidence["to_step"] < 320 * stretch
+
+
+def test_a_rollback_that_cannot_reach_the_onset_says_so():
+    run = Simulation(slow_failure(10), config=GuardConfig(max_rollback_steps=40)).run()
+    assert any("max_rollback_steps" in decision.message for decision in run.decisions)
+
+
+def test_a_finite_run_is_not_stopped_for_want_of_a_remedy():
+    run = simulate(damage(300), config={"max_rollbacks": 0})
+    assert run.stop is None and run.decisions[-1].reason == "stood_down"
+
+
+def test_but_a_non_finite_one_is():
+    run = simulate(during(300, 301, corrupt=True), config={"max_rollbacks": 0})
+    assert run.stop.reason == "rollback_budget"
+
+
+@pytest.mark.parametrize("fault", [damage(300), too_fast(above=0)])
+def test_with_one_slot_nothing_better_is_given_up(fault):
+    run = simulate(fault, until=1)
+    run.policy.history.slots = 1
+    assert run.run().weights.damage == 0
+    assert "contest" not in [decision.reason for decision in run.decisions]
