@@ -15,6 +15,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 
 from autoguard import AutoGuard, GuardedOptimizer
+from autoguard.decide import evidence
 from autoguard.decide.plan import LIVE, Plan
 from autoguard.decide.policy import Policy
 from autoguard.record.reader import read_records
@@ -180,6 +181,21 @@ def comparing(steps: Any) -> Iterator[dict[int, Any]]:
 
     with mock.patch.multiple(Policy, decide=ask, hear=listen):
         yield heard
+
+
+@contextmanager
+def probing(steps: Any) -> Iterator[list[float | None]]:
+    """Has the policy measure the loss's slope at these steps. Yields the readings."""
+    readings, answer = [], Policy._answer
+
+    def ask_first(policy, turn):
+        if turn.seen.step in steps and turn.seen.can_compare:
+            yield from evidence.read_slope(turn)
+            readings.append(policy.run.slopes.pop())
+        yield from answer(policy, turn)
+
+    with mock.patch.multiple(Policy, _answer=ask_first, may_probe=True):
+        yield readings
 
 
 @contextmanager

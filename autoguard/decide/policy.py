@@ -302,7 +302,9 @@ class Policy:
 
     def _assess_risk(self, turn: Turn) -> None:
         run = self.run
-        run.signals = risk.measure(turn.recent, run.progress, run.ceiling.rate)
+        own_doing = turn.seen.step < run.backoff.until  # a cap that was raised is no climb
+        rate = 0.0 if own_doing else run.ceiling.rate
+        run.signals = risk.measure(turn.recent, run.progress, rate)
         run.risk = risk.estimate(run.signals, turn.caution)
         if run.risk >= t.WARN_RISK and not self._warned:
             turn.reason = "rising_risk"

@@ -47,9 +47,13 @@ def for_finite_trouble(turn: Turn, damaged: bool, tried: bool = True) -> None:
     elif not run.backoff.allows_trial(seen.step, run.ceiling.rate):
         return
     elif lack := _go_back(turn, best, cut, t.SHORTEST_TRIAL if tried else None, ahead=damaged):
+        if lack[0] == "too_late":
+            if run.first_time("too_late"):
+                turn.notice("too_late", f"{turn.why}, but {lack[1]}")
+            return
         run.backoff.begin(seen.step, lost_at=run.ceiling.rate)
         turn.reason = "stood_down"
-        until = f"until step {run.backoff.until}, only absurd and non-finite steps are answered"
+        until = f"at this rate, no remedy is tried for that until step {run.backoff.until}"
         turn.note("warn", f"{turn.why}, and {lack[1]}. The run is finite: {until}")
 
 

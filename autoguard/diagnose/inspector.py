@@ -28,13 +28,14 @@ from autoguard.measure import gradients
 from autoguard.measure.meter import Reading
 from autoguard.measure.ranks import Ranks
 
-ARMED_STEPS = 12  # after each fault; covers a rollback, its hold and the updates that follow
+ARMED_STEPS = 12  # after each fault; covers a rollback and the updates that follow
 # A rare fault is not back that soon. Until one is caught, the watch is this long, once each.
 LONGER_WATCHES = (48, 192)
 CALL_WATCH_STEPS = 2_000  # or the run's age; long enough for a bad sample's next epoch
 REMEMBERED = 20  # faults; the most common of them is the diagnosis
 MEMORY_STEPS = 200
 NAMED_PARAMETERS = 8
+KEPT_BATCHES = 64  # a whole epoch can pass without a step, as SWA's last does
 SAVED_SKIPS = 3  # batches; enough to see what they share
 LOGGED_DETAILS = ("operation", "input", "rows", "row_count", "micro_batch", "error", "value")
 
@@ -201,6 +202,19 @@ class Inspector:
         if fault.cause != "bad_input":
             details.pop("rows", None)  # a table's size
         return {"origin": fault.cause, "module": fault.module, **details}
+
+    def let_go_of_batches(self) -> None:
+        """No earlier micro-batch stays on an accelerator. After trouble it moves to the host."""
+        if not (batches := self.batches):
+            return
+        limit = self._max_bytes
+        tensors = [tensor for _, tensor in named_tensors(batches[-1], "")]
+        if not all(tensor.is_cpu for tensor in tensors):
+            suspect = self.armed or self._config.mode == "stop"
+            batches[-1] = copy_offender(batches[-1:], limit) if suspect else None
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
+            del batches[0]
 
     def keep_batch(self) -> None:
         """Copies the step's batch, which is blamed, for a stop and for `save_skipped_batch`."""

@@ -19,13 +19,13 @@ from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
 from autoguard.decide.plan import Plan
 from autoguard.decide.policy import Policy
-from autoguard.diagnose import ids, settings
+from autoguard.diagnose import ids, settings, stopping
 from autoguard.diagnose.audit import non_finite
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain
 from autoguard.diagnose.origin import agree
 from autoguard.diagnose.probe import Hook
-from autoguard.engine import checkpoint, custody, startup, stopping
+from autoguard.engine import checkpoint, custody, startup
 from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Monitor
 from autoguard.engine.resilience import OptionalWork, Task

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from autoguard.act.comparison import Recompute
 from autoguard.act.salvage import Files
+from autoguard.diagnose import stopping
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.exceptions import CHECKS, NEVER
 from autoguard.diagnose.explain import explain
-from autoguard.engine import custody, stopping
+from autoguard.engine import custody
 from autoguard.engine.controller import Controller
 from autoguard.engine.resilience import Task, is_device_assert
 from autoguard.measure import shards

@@ -1,10 +1,9 @@
 """From a step's tensors to the policy's observation, and back to the evidence for its decisions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median_low
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +14,7 @@ from autoguard.act.rates import scheduled_rates
 from autoguard.act.scale import ScaleKeeper, Scaling
 from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
-from autoguard.diagnose.batch import copy_offender, named_tensors
+from autoguard.diagnose import blame
 from autoguard.diagnose.checks import Alert
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.inspector import Inspector
@@ -30,14 +29,11 @@ from autoguard.measure.movement import Movement
 from autoguard.measure.ranks import Ranks
 from autoguard.measure.window import Window
 from autoguard.predict.observation import Observation
-from autoguard.record.text import describe_error, number
+from autoguard.record.text import describe_error
 from autoguard.record.types import Decision
 
-KEPT_BATCHES = 64  # for a diagnosis; a whole epoch can pass without a step, as SWA's last does
 PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
 WITH_MODULES = frozenset({"warn", "lower_lr", "rollback", "stop"})
-MODULES_NAMED = 2
-STANDS_OUT = 2.0  # times the median of the other ranks
 
 Member = tuple[list[Tensor], Tensor | None]
 
@@ -102,7 +98,7 @@ class Monitor:
         self.backward.remove()
 
     def note_batch(self, batch: Any) -> None:
-        self._attempt(Task.DIAGNOSIS, self._let_go_of_batches)
+        self._attempt(Task.DIAGNOSIS, self.inspector.let_go_of_batches)
         self.inspector.batches.append(batch)
 
     def before_clipping(self, index: int, final: bool) -> None:
@@ -151,28 +147,21 @@ class Monitor:
         totals += self._attempt(Task.EDITS, self.edits.look) or [0.0] * 3
         screen = self._attempt(Task.CHECKS, self.inspector.screen, meter.state_screen)
         meter.state_screen = meter.state_screen if screen is None else screen
-        norm, unclipped = self._attempt(Task.GRADIENTS, self._norm, team, members, scaling) or (
-            None,
-            0.0,
-        )
+        norms = self._attempt(Task.GRADIENTS, self._norm, team, members, scaling)
+        norm, unclipped = norms or (None, 0.0)
         groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
         rates = [rate for optimizer in state.optimizers for rate in scheduled_rates(optimizer)]
-        moves = (
-            self._attempt(Task.UPDATES, self.movement.measure, self.edits.sampled[1])
-            if moves_due
-            else None
-        )
-        totals += [unclipped, *([*(moves or ()), *[0.0] * len(groups)][: len(groups) * moves_due])]
+        totals.append(unclipped)
+        if moves_due:
+            moves = self._attempt(Task.UPDATES, self.movement.measure, self.edits.sampled[1])
+            totals += [*(moves or ()), *[0.0] * len(groups)][: len(groups)]  # alike on all ranks
         has_news = has_news or bool(self._optional.failures) or self.inspector.has_news
         reading = meter.read(norm, rates, scaling.scale, has_news, totals)
         regrouped, lacking, in_part, micro_batches, passes, pruned, *rest = reading.totals
         (*edit_sizes, unclipped), ranks = rest[:4], meter.ranks.size
-        if (
-            unclipped > 0
-            and math.isfinite(reading.grad_norm or math.nan)
-            and self.backward.was_clip(reading.grad_norm or 0.0)
-        ):
-            reading.grad_norm = math.sqrt((reading.grad_norm or 0.0) ** 2 + unclipped)
+        left = reading.grad_norm or math.nan
+        if unclipped > 0 and math.isfinite(left) and self.backward.was_clip(left):
+            reading.grad_norm = math.sqrt(left**2 + unclipped)
         seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, team[0])
         seen.can_compare, seen.regrouped, seen.update = not lacking, bool(regrouped), edit_sizes[1]
         seen.moves = [move / ranks for move in rest[4:]]
@@ -227,7 +216,7 @@ class Monitor:
             arguments = now.params, reading.grad_norm or 0.0, self._state.names()
             modules = self._attempt(Task.GROWTH, self._growth.top, *arguments)
         views = self.meter.ranks.gather((reading.own_loss, reading.own_norm, modules))
-        rank = _outlying_rank([view[:2] for view in views])
+        rank = blame.outlying_rank([view[:2] for view in views])
         rank = rank if now.fault is None else now.fault.details.get("rank", rank)
         found = self.inspector.evidence(now.fault)
         found |= {"modules": views[0][2]} if views[0][2] else {}
@@ -239,7 +228,7 @@ class Monitor:
             replace(
                 d,
                 rank=rank,
-                message=d.message + _where_it_grew(d, views[0][2]) + tail,
+                message=d.message + blame.where_it_grew(d, views[0][2]) + tail,
                 evidence={**d.evidence, **found},
             )
             for d in decisions
@@ -293,11 +282,8 @@ class Monitor:
                 continue
             norms.append(norm)
             arguments = index, scaling.scale if carried is None else None
-            factor = (
-                self._attempt(Task.BACKWARD, self.backward.clip_factor, *arguments)
-                if unseen
-                else None
-            )
+            ask = partial(self._attempt, Task.BACKWARD, self.backward.clip_factor)
+            factor = ask(*arguments) if unseen else None
             if factor is not None:
                 taken.append(norm.square() * (factor.to(norm.device).square() - 1))
         whole = gradients.total(norms) if norms[1:] else next(iter(norms), None)
@@ -310,34 +296,3 @@ class Monitor:
         if (norm := self.meter.own_norm(params)) is not None:
             norm = norm if scale is None else norm / scale.to(norm.device).reshape(())
             self.meter.note_early(index, norm, final)
-
-    def _let_go_of_batches(self) -> None:
-        """No earlier micro-batch stays on an accelerator. After trouble it moves to the host."""
-        if not (batches := self.inspector.batches):
-            return
-        limit = self._config.max_batch_mb * 2**20
-        tensors = [tensor for _, tensor in named_tensors(batches[-1], "")]
-        if not all(tensor.is_cpu for tensor in tensors):
-            suspect = self.inspector.armed or self._config.mode == "stop"
-            batches[-1] = copy_offender(batches[-1:], limit) if suspect else None
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
-            del batches[0]
-
-
-def _where_it_grew(decision: Decision, modules: dict[str, float] | None) -> str:
-    """A warning may be all that the user reads, so it names the layers itself."""
-    if not modules or (decision.action, decision.reason) != ("warn", "rising_risk"):
-        return ""
-    named = [f"{name} ({number(modules[name])}x)" for name in list(modules)[:MODULES_NAMED]]
-    return f"; the gradient grew most in {' and '.join(named)}"
-
-
-def _outlying_rank(own: Sequence[tuple[float | None, float | None]]) -> int | None:
-    """The rank whose loss, or else whose gradient, stands out from the others'."""
-    for column in zip(*own, strict=True) if len(own) > 1 else ():
-        sizes = [math.inf if value != value else abs(value or 0.0) for value in column]
-        *others, worst = sorted(sizes)
-        if worst > STANDS_OUT * median_low(others):
-            return sizes.index(worst)
-    return None

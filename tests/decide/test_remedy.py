@@ -38,7 +38,7 @@ def test_what_it_replaced_comes_back_if_it_does_not_and_it_is_not_repeated_at_on
 
 def test_no_trial_starts_that_the_remaining_steps_cannot_repay():
     run = simulate(too_fast(above=5e-4), lambda run, seen: replace(seen, remaining=100), steps=100)
-    assert "rollback" not in actions(run) and run.decisions[-1].reason == "stood_down"
+    assert "rollback" not in actions(run) and run.decisions[-1].reason == "too_late"
 
 
 def test_a_trial_that_is_cut_short_is_lost():

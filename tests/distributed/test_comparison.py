@@ -17,7 +17,7 @@ from tests.distributed import jobs
 from tests.distributed.jobs import Job, agreed, assert_same
 from tests.distributed.launch import gather, on_ranks
 from tests.distributed.test_lightning import Module, fit
-from tests.helpers import comparing, vouching_for_the_start
+from tests.helpers import comparing, probing, vouching_for_the_start
 
 
 def forward(job, step):
@@ -46,6 +46,15 @@ def test_a_comparison_is_true_and_one_that_fails_on_one_rank_fails_on_all(layout
     loss, live, old = heard[4]
     assert live == pytest.approx(loss) and old != live
     assert_same(job.state(), Job(layout, guarded=False).train(6).state())
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "tp"])
+@on_ranks(2)
+def test_the_slope_of_a_true_loss_is_one_on_every_rank(layout):
+    with probing({2, 3}) as readings:
+        job = train(Job(layout), 5)
+    assert gather(readings)[0] == readings == pytest.approx([1, 1], abs=0.1)
+    assert_same(job.state(), Job(layout, guarded=False).train(5).state())
 
 
 @on_ranks(2)

@@ -153,6 +153,31 @@ def test_a_checkpoint_from_an_incident_has_the_live_weights_and_can_go_back(size
     assert loss_on(resumed.model, 0) < 2
 
 
+def test_a_model_that_is_saved_alone_is_repaired_first():
+    loop = Loop().train(40).damage(math.nan)
+    assert finite(loop.model.state_dict()) and first(loop.guard, "rollback")
+
+
+def test_a_mask_of_minus_infinity_is_neither_an_edit_nor_a_fault():
+    model = make_model().eval()
+    model.register_buffer("mask", torch.full((4, 4), -math.inf).triu(1))
+    loop = Loop(model).train(60).damage(math.nan).train(1)
+    assert 0 < first(loop.guard, "rollback").evidence["to_step"] < 55
+
+
+def test_a_swap_of_the_weights_and_its_return_is_no_edit():
+    def swap():
+        live = clone(model.state_dict())
+        model.load_state_dict({name: value / 2 for name, value in live.items()})
+        model.load_state_dict(live)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 96), nn.Linear(96, 96), nn.Linear(96, 1))
+    loop = Loop(model, lr=1e-4).train(50)
+    swap()
+    assert first(loop.train(2).damage(math.nan).train(1).guard, "rollback").evidence["to_step"] < 50
+
+
 def test_a_calm_checkpoint_carries_no_snapshot():
     assert Loop().train(40).save()[1]["autoguard"].keys() == {"version", "state"}
 

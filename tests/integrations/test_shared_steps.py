@@ -251,6 +251,20 @@ def test_any_clip_gives_torchs_bits_and_the_log_has_the_norm_before_it(clip, sca
     assert [row.grad_norm for row in read_metrics(log)] == pytest.approx(plain[1], rel=1e-4)
 
 
+def test_a_division_of_the_gradients_is_no_clip(log):
+    model, norms = make_model(), []
+    guard = GuardedOptimizer(optim.AdamW(model.parameters()), model, log_path=log)
+    for index in range(12):
+        guard.zero_grad()
+        loss_on(model, index).backward()
+        for param in model.parameters():
+            param.grad /= 100 + 7 * index
+        norms.append(total_norm(param.grad for param in model.parameters()))
+        guard.step()
+    guard.close()
+    assert [row.grad_norm for row in read_metrics(log)] == pytest.approx(norms, rel=1e-4)
+
+
 def test_only_a_scaler_takes_the_wrapper_for_a_fused_optimizer():
     model = make_model()
     for fused in (False, True):
