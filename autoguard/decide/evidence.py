@@ -44,6 +44,7 @@ def can_loss_judge(turn: Turn) -> Asking[bool | None]:
 
 
 def _say(turn: Turn, judges: bool, why: str) -> bool:
+    turn.run.cannot_judge = not judges
     if judges and turn.run.first_time("loss_judges"):
         turn.notice("loss_judges", f"the loss is taken to tell better weights from worse: {why}")
     elif not judges and turn.run.first_time("loss_cannot_judge"):

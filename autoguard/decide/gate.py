@@ -16,10 +16,11 @@ def check_state(turn: Turn) -> None:
     """One huge weight may spoil only the few batches that use it, so their size is checked too."""
     run, size, (before, then) = turn.run, turn.seen.weight_norm, turn.run.weight_norm
     young = run.budgets.updates <= 2 * then + t.HISTORY
+    leap = t.OUTLIER if run.edit_pending else t.LEAP  # loaded weights may be of another scale
     if turn.seen.corrupt:
         turn.kind, turn.reason = Step.NON_FINITE, "non_finite_state"
         turn.why = "the weights or the optimizer state held a non-finite value"
-    elif size and young and 0 < turn.caution * t.LEAP * before < size:
+    elif size and young and 0 < turn.caution * leap * before < size:
         turn.kind, turn.reason = Step.ABSURD, "weights_leapt"
         turn.why = f"the weights grew {number(size / before)}x at once"
     else:

@@ -44,6 +44,7 @@ class Plan:
         base: Take this snapshot first. It holds an edit, and replaces all the others.
         stash: Save the live state first, so that it can come back.
         restore: Put this snapshot back.
+        is_test: Nothing shows that one to be better, so it stays out if the stash fails.
         update: Let the optimizer step.
         left_to_scaler: It may not, but only since the gradient overflowed.
         clip: Clip the gradient to this norm first.
@@ -56,6 +57,7 @@ class Plan:
     base: int | None = None
     stash: int | None = None
     restore: int | None = None
+    is_test: bool = False
     update: bool = True
     left_to_scaler: bool = False
     clip: float | None = None

@@ -91,7 +91,9 @@ class Policy:
     def may_probe(self) -> bool:
         """The coming step's loss may have its slope measured."""
         run = self.run
-        return len(run.slopes) < t.READINGS and bool(run.too_fast or run.incident or run.slopes)
+        if len(run.slopes) >= t.READINGS:
+            return False
+        return bool(run.too_fast or run.incident or run.slopes) or run.expected_move > t.FAR
 
     @property
     def overflows_persist(self) -> bool:
@@ -105,17 +107,20 @@ class Policy:
         `carried` is the step and the count of updates of the former, if there is one.
         """
         run = self.run
-        run.end_trial()
         run.end_suspicion()
         run.history, run.edit_pending = SnapshotHistory(last_key=run.history.last_key), False
         run.next_snapshot = run.next_snapshot or min(t.BLOCK, self._config.snapshot_interval)
+        if run.trial and carried:
+            run.history.rival, carried = run.new_snapshot(*carried), None
+        else:
+            run.end_trial()
         for place in filter(None, (carried, (step, run.budgets.updates))):
             snapshot = run.new_snapshot(*place)
             assert snapshot is not None
             snapshot.probation = t.PROBATION if run.history.snapshots else 0
             snapshot.good = not snapshot.probation
             run.history.snapshots.append(snapshot)
-        return [snapshot.key for snapshot in run.history.snapshots]
+        return sorted(run.history.keys())
 
     def note_edit(self) -> None:
         self.run.edit_pending = True
@@ -140,9 +145,9 @@ class Policy:
 
     def expect_change(self, step: int, reason: str) -> Plan:
         turn, run = self._between_steps(step), self.run
-        self._end_trial(turn, restore=not run.edit_pending)
+        self._end_trial(turn, restore=False)  # the change may be in the weights already
         turn.begin_history()
-        run.expects_change, run.slopes = True, []
+        run.expects_change, run.slopes, run.cannot_judge = True, [], False
         message = f"a change was announced ({reason}); what follows is the new normal"
         turn.notice("expected_change", message, "rebaseline")
         return self._as_mode_allows(turn)
@@ -167,11 +172,7 @@ class Policy:
             turn.load(better)
         elif recent.age >= 2 * t.HISTORY and recent.losses and (first := recent.first or 0.0) > 0:
             low = min([recent.level, *(low for _, low, _ in run.progress.lows)])
-            comparable = (
-                len(run.recents) == 1
-                and "loss_cannot_judge" not in run.said
-                and not run.progress.since
-            )
+            comparable = len(run.recents) == 1 and not (run.cannot_judge or run.progress.since)
             if comparable and first - low < t.CLEAR_WIN * first and run.first_time("not_learning"):
                 ends = f"from {number(first)} to {number(recent.level)}"
                 turn.notice("not_learning", f"the run has not learnt: the loss went {ends}")
@@ -194,16 +195,9 @@ class Policy:
         run = self.run
         if as_vouched and (better := self.vouched()):
             budgets = replace(run.budgets, updates=better.updates)
-            ceiling = (
-                run.trial.ceiling if run.trial and better is run.history.rival else run.ceiling
-            )
-            run = replace(
-                run,
-                recents=better.recents,
-                progress=better.progress,
-                budgets=budgets,
-                ceiling=ceiling,
-            )
+            ceiling = (run.trial if run.trial and better is run.history.rival else run).ceiling
+            run = replace(run, recents=better.recents, progress=better.progress, trial=None)
+            run.budgets, run.ceiling = budgets, ceiling
         return stored.dump(run)
 
     # The flow of a step.
@@ -244,8 +238,10 @@ class Policy:
             turn.recent.forget_norms()
             run.weight_norm = 0.0, 0
         if run.expects_change and seen.is_finite:
-            run.recents, run.weight_norm = {}, (0.0, 0)
-            turn.recent = Turn(self._config, run, seen).recent
+            # One batch of a converged run says little of how large a loss or a norm may be.
+            first = max(turn.recent.first or 0.0, seen.loss or 0.0, key=abs) or None
+            turn.recent = Recent(turn.recent.age, first, peak=turn.recent.usual_norm)
+            run.recents, run.weight_norm = {seen.optimizer: turn.recent}, (0.0, 0)
         if seen.decay > t.RISE * (seen.decay if run.decay is None else run.decay):
             turn.new_baseline()  # more regularisation costs training loss, on purpose
         run.decay = seen.decay if run.progress.best is None or run.decay is None else run.decay
@@ -290,6 +286,9 @@ class Policy:
         if updates == t.BLOCK and moves and "lower_lr" not in run.tried:
             run.mobility = per_rate(moves, rates)
         run.progress.note_waste(recent.first or 0.0)
+        settled = (t.RISE * b.rate >= run.ceiling.rate for b in run.progress.blocks[-t.STREAK :])
+        if run.progress.best is run.progress.blocks[-1] and all(settled):
+            run.ceiling.jumped = False  # the run has shown that it can take that rate
         run.swing *= 0.5 ** (t.BLOCK / updates)
         # A loss that has risen is for the comparison to explain, and one block says little.
         if max(moves, default=0.0) > t.WILD or (run.incident is None and updates > t.BLOCK):

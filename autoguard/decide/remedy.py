@@ -62,7 +62,7 @@ def judge_trial(turn: Turn) -> Asking[None]:
     run, recent, trial, rival = turn.run, turn.recent, turn.run.trial, turn.run.history.rival
     assert trial is not None
     left, theirs = trial.ends - run.budgets.updates, rival and rival.recents.get(run.lead)
-    if rival is None or not theirs or trial.ends == trial.began or "loss_cannot_judge" in run.said:
+    if rival is None or not theirs or trial.ends == trial.began or run.cannot_judge:
         run.end_trial()  # there is nothing to go back to, or these weights take what it could not
         return
     if left >= t.FEW and (trial.ahead or left % t.BLOCK):
@@ -97,6 +97,7 @@ def take_back(turn: Turn, restore: bool = True) -> None:
         streak = turn.recent.streak and t.STREAK + 1
         turn.load(rival)
         run.history.snapshots.append(rival)
+        rival.good, run.edit_pending = not streak, trial.edited
         if streak:  # the bad batches go on, and have had their test
             run.recents.setdefault(turn.seen.optimizer, turn.recent).streak = streak
         else:
@@ -187,7 +188,9 @@ def _open_trial(turn: Turn, target: Snapshot, length: int, ahead: bool) -> bool:
             )
     elif rival := run.new_snapshot(turn.seen.step, run.budgets.updates, keep=target):
         run.history.rival, turn.plan.stash = rival, rival.key
+        turn.plan.is_test = not ahead
         run.trial = Trial(target.updates, target.updates + length, run.ceiling.copy(), ahead)
+        run.trial.edited = run.edit_pending
     return run.trial is not None
 
 
@@ -198,7 +201,7 @@ def _aim(run: RunState, sound: Snapshot) -> tuple[Snapshot, list[float]]:
     a steady rate that has been left, if there is one.
     """
     rates, best = run.ceiling.rates, run.progress.best
-    mildest = t.CUT * min(1.0, best.rate / max(rates) if best and best.rate else 1.0)
+    mildest = t.CUT * min(run.progress.worked_rate / max(rates) or 1.0, 1.0)
     seen = [
         [t.SETTLED * each for each in run.mobility],
         *(b.mobility for b in run.progress.blocks[-t.STREAK :]),
@@ -210,9 +213,9 @@ def _aim(run: RunState, sound: Snapshot) -> tuple[Snapshot, list[float]]:
     lower = [min(mildest * rate, aim) for rate, aim in zip(rates, aims, strict=False)]
     usable = [snapshot for snapshot in run.history.usable() if snapshot.step <= sound.step]
     for snapshot in reversed(usable):
-        block, worked = snapshot.block, snapshot.progress.best
-        if worked and snapshot.progress.is_steady and 2 * worked.rate < max(rates):
-            return snapshot, [rate * worked.rate / max(rates) for rate in rates]
+        block, worked = snapshot.block, snapshot.progress.worked_rate
+        if worked and snapshot.progress.is_steady and 2 * worked < max(rates):
+            return snapshot, [rate * worked / max(rates) for rate in rates]
         calm = block is None or block.rate <= 2 * max(lower) or block.move <= 2 * t.AIM
         if calm or (snapshot.progress.is_steady and snapshot.updates >= t.WAIT):
             return snapshot, lower

@@ -40,6 +40,7 @@ class Trial:
         ends: The same, at its verdict.
         ceiling: The rates before it.
         ahead: As far as is known, the remedy is the better of the two.
+        edited: The rival holds an edit that no snapshot does.
         leads: At its last steps, by how much.
     """
 
@@ -47,6 +48,7 @@ class Trial:
     ends: int
     ceiling: Ceiling
     ahead: bool
+    edited: bool = False
     leads: list[float] = field(default_factory=list)
 
 
@@ -59,6 +61,7 @@ class RunState:
         last_turns: The same: the step at which it last had one.
         lead: The objective whose progress is followed.
         slopes: The readings that tell whether the loss can judge. None for one that is not clean.
+        cannot_judge: The last verdict on that.
         too_fast: The weights have moved far for nothing, and that has yet to be answered.
         jolted_at: The last step after an update that no gradient explains.
         outliers: The recent steps that had one.
@@ -87,6 +90,7 @@ class RunState:
     incident: Incident | None = None
     trial: Trial | None = None
     slopes: list[float | None] = field(default_factory=list)
+    cannot_judge: bool = False
     too_fast: bool = False
     jolted_at: int | None = None
     outliers: list[int] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """The policy's state as it is stored. These names are a format: the code's own may change freely.
 
-At most one snapshot is stored, so an incident is found anew after a resume, and a trial is not.
+At most one snapshot is stored, so an incident is found anew after a resume. In a trial that is not
+yet ahead, that snapshot is the rival.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from autoguard import thresholds as t
 from autoguard.decide.budgets import Backoff, Budgets
 from autoguard.decide.ceiling import Ceiling, Group
-from autoguard.decide.run_state import RunState
+from autoguard.decide.run_state import RunState, Trial
 from autoguard.predict.progress import Block, Progress
 from autoguard.predict.recent import Recent
 
@@ -18,6 +19,7 @@ Record = dict[str, Any]
 RUN = (
     "lead",
     "slopes",
+    "cannot_judge",
     "outliers",
     "swing",
     "repeats",
@@ -40,9 +42,11 @@ BLOCK = ("age", "loss", "noise", "norm", "rates", "moves")
 
 
 def dump(run: RunState) -> Record:
-    progress = run.progress
+    progress, trial = run.progress, run.trial
+    earlier = trial and [_fields(group, GROUP) for group in trial.ceiling.groups]
     return {
         **_fields(run, RUN),
+        "trial": [trial.began, trial.ends, earlier] if trial and not trial.ahead else None,
         "weight_norm": list(run.weight_norm),
         "budgets": _fields(run.budgets, BUDGETS),
         "backoff": _fields(run.backoff, BACKOFF),
@@ -65,7 +69,12 @@ def load(saved: Mapping[str, Any]) -> RunState:
     lows = [(age, low, rate) for age, low, rate in saved["lows"]]
     groups = [Group(**_fields(group, GROUP)) for group in saved["groups"]]
     size, age = saved["weight_norm"]
+    trial = None
+    if saved["trial"]:
+        began, ends, earlier = saved["trial"]
+        trial = Trial(began, ends, Ceiling([Group(**_fields(g, GROUP)) for g in earlier]), False)
     return RunState(
+        trial=trial,
         recents={int(i): Recent(**_fields(own, RECENT)) for i, own in saved["objectives"].items()},
         progress=Progress(blocks, best, lows, **_fields(saved["progress"], PROGRESS)),
         ceiling=Ceiling(groups, resumed=True, **_fields(saved["ceiling"], CEILING)),

@@ -166,7 +166,7 @@ class Actuator:
         """`now` is the step, if it is in one."""
         if plan.stash is not None:
             self.snapshot(plan.stash, {*keep, plan.restore or LIVE})
-            if any(self._ranks.gather(plan.stash in self.store.lost)) and not plan.rolls_back:
+            if any(self._ranks.gather(plan.stash in self.store.lost)) and plan.is_test:
                 plan.restore = None  # a mere test is not worth the live weights
             plan.stash = None
         if plan.restore is not None:

@@ -102,6 +102,11 @@ class Progress:
             best and best.age >= t.HISTORY and self._has_had(best.rate) and self.waste < t.FAR / 2
         )
 
+    @property
+    def worked_rate(self) -> float:
+        """That of the best block, unless it is the bottom of a decay."""
+        return max(self.best.rate, t.CUT * self.proven_rate) if self.best else 0.0
+
     def copy(self) -> "Progress":
         return replace(self)  # its lists are replaced, and never changed
 

@@ -67,6 +67,15 @@ def test_with_the_loss_alone_a_rise_needs_a_second_sign():
     assert simulate(damage(300), jolt(300), can_compare=False).weights.damage == 0
 
 
+def test_a_jump_of_the_rate_that_the_run_has_taken_well_is_no_such_sign():
+    class Stepped(Flat):
+        def rate(self, step):
+            return 1e-4 if step < 50 else 1e-3
+
+    run = simulate(scaled(500, 600, 1.5), stream=Stepped, can_compare=False)
+    assert "rollback" not in actions(run)
+
+
 def test_a_comparison_that_fails_leaves_the_loss_alone():
     run = simulate(damage(300), jolt(300), until=300)
     run.policy.hear = lambda losses: Policy.hear(run.policy, None)

@@ -91,6 +91,18 @@ def test_an_edit_with_an_absurd_result_is_a_fault():
     assert simulate(damage(299, size=1e3), edit(300)).weights.damage == 0
 
 
+@pytest.mark.parametrize("edited", [True, False])
+def test_weights_that_leap_are_a_fault_unless_the_user_has_loaded_them(edited):
+    sizes = during(50, 51, weight_norm=1.0), during(100, 101, weight_norm=20.0)
+    assert ("rollback" in actions(simulate(*sizes, edit(100 if edited else -1)))) is not edited
+
+
+def test_an_easy_batch_after_an_announced_change_does_not_make_the_next_absurd():
+    run = simulate(scaled(300, 301, 1e-4, 1e-4), until=300)
+    run.carry_out(run.policy.expect_change(300, "pruning"))
+    assert actions(run.run(until=310)) == ["rebaseline"]
+
+
 def test_an_edit_before_an_unusable_step_stays():
     unusable = during(300, 301, grad_norm=math.inf, overflow=True)
     assert simulate(damage(299), edit(300), unusable).weights.damage == 3

@@ -9,6 +9,7 @@ from autoguard.decide.policy import Policy
 from benchmarks.streams import Simulation, slow_failure
 from tests.decide.runs import (
     Doubling,
+    Flat,
     actions,
     damage,
     during,
@@ -48,6 +49,25 @@ def test_a_trial_that_is_cut_short_is_lost():
     assert Policy(run.config, run.policy.export(as_vouched=True)).cut is None
     run.carry_out(run.policy.finish(run.step, touched=False))
     assert actions(run)[-2:] == ["undo_rollback", "relax"]
+
+
+def test_a_trial_goes_on_after_a_resume():
+    run = simulate(too_fast(above=0), until=80, steps=250)
+    rival, weights = run.policy.worth_carrying(), run.snapshots
+    run.policy = Policy(run.config, run.policy.export())
+    carried, live = run.policy.begin(80, (rival.step, rival.updates))
+    run.snapshots = {carried: weights[rival.key], live: replace(run.weights)}
+    assert actions(run.run(), "warn")[-2:] == ["undo_rollback", "relax"]
+
+
+@pytest.mark.parametrize("bottom", [0.0, 1e-6])
+def test_the_bottom_of_a_schedule_is_no_rate_to_go_back_to(bottom):
+    class Restart(Flat):
+        def rate(self, step):
+            return 1e-3 if step < 400 else bottom if step < 700 else 2e-3
+
+    run = simulate(during(705, 706, corrupt=True), stream=Restart, steps=720)
+    assert first(run, "lower_lr") and run.rate > 5e-5
 
 
 def test_an_edit_in_a_trial_stays():
