@@ -19,7 +19,6 @@ ABSURD = 10.0  # spans; far worse than an untrained model, so there is nothing t
 OUTLIER = 1000.0  # spans; one such batch is more likely a bad record than a hard one
 RARE = 8  # outliers within the skip window; more are a part of the data
 LEAP = 10.0  # times the size of the weights at the last check
-JOLT = 8.0  # times the largest recent update, with no gradient to explain it
 STREAK = 3  # bad steps in a row; fewer can be a few bad records
 
 # Can the loss judge?

@@ -29,7 +29,6 @@ OFF: dict[str, Changes] = {
     "the gate for absurd losses": {"thresholds.ABSURD": math.inf},
     "skipping an outlier": {"thresholds.OUTLIER": math.inf},
     "the check of the weights' size": {"thresholds.LEAP": math.inf},
-    "a jolt as a sign of an accident": {"thresholds.JOLT": math.inf},
     "a jump of the rate as a sign": {"thresholds.JUMP": math.inf},
     "measuring whether the loss can judge": {"thresholds.SLOPE_WITHIN": math.inf},
     "undoing finite damage": {"decide.evidence._undo": nothing},

@@ -117,7 +117,7 @@ class Simulation:
         loss = batch * stream.loss(self.weights)
         norm = hardness * stream.norm(self.weights) * self.random.lognormvariate(0, 0.15)
         seen = Observation(step, loss, norm, [stream.rate(step)], has_scheduler=True)
-        seen.update, seen.can_compare = self.rate, self.can_compare
+        seen.can_compare = self.can_compare
         if self.policy.moves_due:
             seen.moves = [MOVE_PER_RATE * self.rate]
         seen = self.distort(self, seen)

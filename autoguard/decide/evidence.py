@@ -119,9 +119,8 @@ def _has_second_sign(turn: Turn, incident: Incident) -> bool:
     steep = recent.norm > t.STEEP * min(block.norm for block in run.progress.blocks)
     high = recent.latest > t.ABSURD * abs(recent.first or 0.0) or incident.peak_risk >= t.WARN_RISK
     warned = turn.config.mode == "observe" and (steep or high)
-    jolted = turn.was_jolted(turn.seen.step - incident.since + t.BLOCK)
     blocks = run.progress.blocks[-2 - (turn.seen.step - incident.since) // t.BLOCK :]
-    return jolted or run.ceiling.jumped or max(block.move for block in blocks) > t.FAR or warned
+    return run.ceiling.jumped or max(block.move for block in blocks) > t.FAR or warned
 
 
 def _undo(turn: Turn, best: Block, incident: Incident, proof: str) -> None:

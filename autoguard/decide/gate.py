@@ -16,7 +16,8 @@ def check_state(turn: Turn) -> None:
     """One huge weight may spoil only the few batches that use it, so their size is checked too."""
     run, size, (before, then) = turn.run, turn.seen.weight_norm, turn.run.weight_norm
     young = run.budgets.updates <= 2 * then + t.HISTORY
-    leap = t.OUTLIER if run.edit_pending else t.LEAP  # loaded weights may be of another scale
+    loaded = run.edit_pending and turn.recent.spans(turn.seen.loss or 0.0) <= t.ABSURD
+    leap = t.OUTLIER if loaded else t.LEAP  # the user's weights may be of another scale
     if turn.seen.corrupt:
         turn.kind, turn.reason = Step.NON_FINITE, "non_finite_state"
         turn.why = "the weights or the optimizer state held a non-finite value"

@@ -245,8 +245,6 @@ class Policy:
         if seen.decay > t.RISE * (seen.decay if run.decay is None else run.decay):
             turn.new_baseline()  # more regularisation costs training loss, on purpose
         run.decay = seen.decay if run.progress.best is None or run.decay is None else run.decay
-        if turn.recent.is_jolt(seen.update) and not ceiling.jumped:
-            run.jolted_at = seen.step
         if seen.moves and not run.mobility and max(seen.moves) > 0 and not seen.corrupt:
             run.mobility = per_rate([t.FIRST_MOVE * move for move in seen.moves], self._rate_sums)
 
@@ -281,7 +279,7 @@ class Policy:
         run, recent, seen, updates = self.run, turn.recent, turn.seen, self.run.budgets.updates
         rates = [total / max(self._summed, 1) for total in self._rate_sums] or run.ceiling.rates
         self._rate_sums, self._summed = [], 0
-        moves = () if turn.was_jolted(t.BLOCK) else seen.moves
+        moves = seen.moves
         run.progress.add(Block(updates, recent.level, recent.noise, recent.norm, rates, moves))
         if updates == t.BLOCK and moves and "lower_lr" not in run.tried:
             run.mobility = per_rate(moves, rates)

@@ -128,8 +128,6 @@ def _blames_rate(turn: Turn) -> bool:
     run, best = turn.run, turn.run.progress.best
     if (turn.seen.step < run.backoff.until and run.backoff.lost_at is None) or run.ceiling.jumped:
         return True
-    if turn.was_jolted(t.PATIENCE + 2 * t.BLOCK):
-        return False
     risen = run.ceiling.rate > t.RISE * run.progress.proven_rate
     return best is None or risen or (run.incident is not None and not run.incident.sudden)
 

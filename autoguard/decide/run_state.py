@@ -63,7 +63,6 @@ class RunState:
         slopes: The readings that tell whether the loss can judge. None for one that is not clean.
         cannot_judge: The last verdict on that.
         too_fast: The weights have moved far for nothing, and that has yet to be answered.
-        jolted_at: The last step after an update that no gradient explains.
         outliers: The recent steps that had one.
         swing: A rise of the loss that the data keeps causing. It halves over the run's age.
         repeats: Rollbacks in a row that led to no progress.
@@ -92,7 +91,6 @@ class RunState:
     slopes: list[float | None] = field(default_factory=list)
     cannot_judge: bool = False
     too_fast: bool = False
-    jolted_at: int | None = None
     outliers: list[int] = field(default_factory=list)
     swing: float = 0.0
     repeats: int = 0
@@ -128,8 +126,7 @@ class RunState:
         return Snapshot(key, step, updates, recents, self.progress.copy())
 
     def end_suspicion(self) -> None:
-        self.incident = self.jolted_at = None
-        self.too_fast = False
+        self.incident, self.too_fast = None, False
 
     def end_trial(self) -> None:
         self.trial = self.history.rival = None

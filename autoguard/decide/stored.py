@@ -36,7 +36,7 @@ BUDGETS = ("skips", "rollbacks", "cuts", "updates", "furthest")
 BACKOFF = ("until", "wait", "lost_at")
 CEILING = ("jumped", "flat")
 GROUP = ("scheduled", "cap", "peak")
-RECENT = ("age", "first", "losses", "norms", "peak", "updates", "unusable")
+RECENT = ("age", "first", "losses", "norms", "peak", "unusable")
 PROGRESS = ("since", "proven_rate", "waste", "mark")
 BLOCK = ("age", "loss", "noise", "norm", "rates", "moves")
 

@@ -41,9 +41,6 @@ class Turn:
         """The weights that it was about are gone."""
         return self.plan.restore is not None or self.plan.stop is not None
 
-    def was_jolted(self, within: int) -> bool:
-        return self.run.jolted_at is not None and self.seen.step - self.run.jolted_at <= within
-
     def note(
         self, action: str, message: str, rate_before: float | None = None, **more: Any
     ) -> None:

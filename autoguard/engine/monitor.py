@@ -163,7 +163,7 @@ class Monitor:
         if unclipped > 0 and math.isfinite(left) and self.backward.was_clip(left):
             reading.grad_norm = math.sqrt(left**2 + unclipped)
         seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, team[0])
-        seen.can_compare, seen.regrouped, seen.update = not lacking, bool(regrouped), edit_sizes[1]
+        seen.can_compare, seen.regrouped = not lacking, bool(regrouped)
         seen.moves = [move / ranks for move in rest[4:]]
         seen.decay = sum([d for g in groups if isinstance(d := g.get("weight_decay"), float)])
         seen.has_scheduler = "initial_lr" in groups[0]

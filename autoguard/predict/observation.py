@@ -18,7 +18,6 @@ class Observation:
         decay: The sum of the groups' weight decays.
         has_scheduler: A scheduler sets the rates, so a sudden drop is no correction by hand.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
-        update: The size of the last update, in a sample of the weights. Zero if it is not known.
         moves: For each group, how far it has moved since this was last measured.
         weight_norm: The size of all the weights, at the steps where the state was checked.
         remaining: The steps that the run has left, where a trainer says so.
@@ -36,7 +35,6 @@ class Observation:
     decay: float = 0.0
     has_scheduler: bool = False
     overflow: bool = False
-    update: float = 0.0
     moves: Sequence[float] = ()
     weight_norm: float | None = None
     remaining: float = math.inf

@@ -25,7 +25,6 @@ class Recent:
     Attributes:
         first: The untrained model's loss.
         peak: The largest usual gradient norm. It halves over the run's age.
-        updates: The sizes of the last ones.
         streak: Steps in a row that were absurd or not finite.
         blamed: Older weights have passed the last of them.
         unusable: Overflows or batches with no targets, in a row. A few are harmless.
@@ -36,7 +35,6 @@ class Recent:
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     peak: float = 0.0
-    updates: list[float] = field(default_factory=list)
     streak: int = 0
     blamed: bool = False
     unusable: int = 0
@@ -71,13 +69,6 @@ class Recent:
         if self.age % t.BLOCK == 0:
             del self.losses[: -2 * t.BLOCK], self.norms[: -t.HISTORY]
             self.peak = max(self.peak * 0.5 ** (t.BLOCK / self.age), self._high_norm())
-
-    def is_jolt(self, update: float) -> bool:
-        """Notes the last update. Whether it was far larger than its gradient would have it."""
-        before, self.updates = self.updates, [*self.updates[-t.FEW :], update]
-        if len(before) < t.FEW or not 0 < t.JOLT * max(before) < update:
-            return False
-        return not (self.norms and self.norms[-1] > t.STEEP * stats.median(self.norms))
 
     def spans(self, loss: float) -> float:
         """How far a loss lies above the usual one."""

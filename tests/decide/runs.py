@@ -83,9 +83,11 @@ def edit(step):
     return lambda run, seen: run.policy.note_edit() if run.step == step else None
 
 
-def jolt(step):
-    """The update before it was far larger than the others."""
-    return during(step + 1, step + 2, update=1.0)
+def far_move(step):
+    """The block that has this step moves the weights by twice their size."""
+    return lambda run, seen: (
+        replace(seen, moves=[2.0]) if seen.moves and 0 < run.step - step <= 16 else None
+    )
 
 
 def actions(run, *ignored):

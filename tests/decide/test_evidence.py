@@ -11,8 +11,8 @@ from tests.decide.runs import (
     actions,
     damage,
     during,
+    far_move,
     first,
-    jolt,
     scaled,
     simulate,
     two_losses,
@@ -64,7 +64,7 @@ def test_two_losses_in_turn_cannot_judge():
 
 def test_with_the_loss_alone_a_rise_needs_a_second_sign():
     assert "rollback" not in actions(simulate(damage(300), can_compare=False))
-    assert simulate(damage(300), jolt(300), can_compare=False).weights.damage == 0
+    assert simulate(damage(300), far_move(300), can_compare=False).weights.damage == 0
 
 
 def test_a_jump_of_the_rate_that_the_run_has_taken_well_is_no_such_sign():
@@ -77,7 +77,7 @@ def test_a_jump_of_the_rate_that_the_run_has_taken_well_is_no_such_sign():
 
 
 def test_a_comparison_that_fails_leaves_the_loss_alone():
-    run = simulate(damage(300), jolt(300), until=300)
+    run = simulate(damage(300), far_move(300), until=300)
     run.policy.hear = lambda losses: Policy.hear(run.policy, None)
     assert run.run().weights.damage == 0
 

@@ -44,11 +44,3 @@ def test_a_copy_is_not_changed_by_what_follows():
     copy = recent.copy()
     recent.accept(Observation(30, 5.0, 5.0))
     assert copy == feed(30) != recent
-
-
-@pytest.mark.parametrize(("norm", "is_jolt"), [(1.0, True), (50.0, False)])
-def test_a_large_update_is_a_jolt_unless_its_gradient_was_large_too(norm, is_jolt):
-    recent = feed(30)
-    assert not any(recent.is_jolt(0.01) for _ in range(10))
-    recent.accept(Observation(30, 1.0, norm))
-    assert recent.is_jolt(1.0) is is_jolt
