@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -56,6 +57,8 @@ class LogWriter:
                 text = self._mend_cut_line(kind, fields) + text
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self._file = io.FileIO(self.path, "a")
+                # Not `__del__`: in a cycle the collector may come to the file first, and warn.
+                weakref.finalize(self, self._file.close).atexit = False
             data = text.encode("ascii")
             while data:  # a filling disk takes part of a line before it refuses the rest
                 data = data[os.write(self._file.fileno(), data) :]
@@ -112,9 +115,6 @@ class LogWriter:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_file": None}
-
-    def __del__(self) -> None:
-        self.close()
 
 
 class MetricsThinner:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from benchmarks.rescue.contenders.guard import Guard
+from benchmarks.rescue.contenders.guard import Guard, Stopped
 from benchmarks.rescue.workloads.tasks import Learner, Loss
 
 
@@ -39,8 +39,11 @@ class Arc(Guard):
 
     def step(self, loss: Tensor, recompute: Loss) -> None:
         # The controller unscales the gradients, and updates the scaler when it skips.
-        if self.controller.step(loss).should_skip:
-            return
+        try:
+            if self.controller.step(loss).should_skip:
+                return
+        except RuntimeError as error:  # as when layers are unfrozen; it would end a user's run
+            raise Stopped from error
         self.apply()
         if self.learner.scaler:
             self.learner.scaler.update()
