@@ -24,6 +24,7 @@ STREAK = 3  # bad steps in a row; fewer can be a few bad records
 # Can the loss judge?
 READINGS = 3  # batches, of whose slopes the median counts
 PROBE = 0.04  # of the loss: a change that half precision shows, and that is still nearly linear
+NEARER = 10.0  # times smaller, for a second look at a reading that is off
 SLOPE_WITHIN = 0.3  # of 1; a true loss reads 1.00, and a straight-through one much less
 
 # Is it damage?

@@ -142,7 +142,6 @@ def run_trainer(job: Job, guarded: bool) -> Run:
         recomputes=len(passes) - trainer.state.global_step - stopped,
         curve=Curve(),
         decisions=[Decision(d.step, d.action, d.reason, d.message) for d in decisions],
-        samples=None,
     )
 
 

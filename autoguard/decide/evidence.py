@@ -18,8 +18,14 @@ def read_slope(turn: Turn) -> Asking[None]:
     run = turn.run
     if turn.config.loss_judges is not None or len(run.slopes) >= t.READINGS:
         return
-    turn.plan.probe = min(t.PROBE * abs(turn.seen.loss or 0.0), turn.recent.noise or math.inf)
-    run.slopes.append((yield))
+    change = min(t.PROBE * abs(turn.seen.loss or 0.0), turn.recent.noise or math.inf)
+    turn.plan.probe = change
+    slope = yield
+    if slope is not None and abs(slope - 1) > t.SLOPE_WITHIN:
+        turn.plan.probe = change / t.NEARER  # around wrecked weights the loss is rugged
+        nearer = yield
+        slope = nearer if nearer is not None and abs(nearer - 1) <= t.SLOPE_WITHIN else slope
+    run.slopes.append(slope)
 
 
 def can_loss_judge(turn: Turn) -> Asking[bool | None]:
