@@ -75,7 +75,7 @@ def skip(turn: Turn) -> None:
 def _ask_older_weights(turn: Turn) -> Asking[None]:
     """A batch that they find as hard is data."""
     run, streak = turn.run, turn.recent.streak
-    older = run.history.best() if run.incident else run.history.newest()
+    older = run.sound_snapshot()
     if run.trial and run.trial.ends == run.trial.began:
         remedy.take_back(turn)  # these are the older weights, and they do no better
         return

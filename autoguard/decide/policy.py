@@ -335,7 +335,7 @@ class Policy:
     def _proven_better(self) -> Snapshot | None:
         incident = self.run.incident
         if any(recent.blamed for recent in self.run.recents.values()):
-            return self.history.best() if incident else self.history.newest()
+            return self.run.sound_snapshot()
         return self.history.best() if incident and incident.is_damage else None
 
     def _end_trial(self, turn: Turn, restore: bool) -> None:

@@ -17,7 +17,7 @@ from autoguard.predict.stats import median
 def for_fault(turn: Turn, untested: bool = False) -> None:
     """For what is not finite or absurd. If it is `untested`, the next batch is its trial."""
     run, seen = turn.run, turn.seen
-    sound = run.history.best() if run.incident else run.history.newest()
+    sound = run.sound_snapshot()
     blown_up = (
         turn.kind is Step.ABSURD or run.incident is not None or run.expected_move > t.FIRST_MOVE
     )

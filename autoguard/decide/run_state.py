@@ -111,6 +111,10 @@ class RunState:
         """At the present rates, going by the run's start."""
         return max(map(mul, self.ceiling.rates, self.mobility), default=0.0)
 
+    def sound_snapshot(self) -> Snapshot | None:
+        """The one to answer a fault from. While the loss is high, the newest may be spoilt too."""
+        return self.history.best() if self.incident else self.history.newest()
+
     def first_time(self, event: str) -> bool:
         if is_new := event not in self.said:
             self.said.append(event)

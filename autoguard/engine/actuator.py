@@ -96,10 +96,9 @@ class Actuator:
     # Around the update.
 
     def before_update(self, plan: Plan, now: Measured, history: SnapshotHistory) -> None:
-        if plan.restore is None:
-            for key in filter(None, (plan.base, plan.stash)):
-                self.snapshot(key, history.keys())
-            plan.base = plan.stash = None
+        if plan.restore is None and plan.base is not None:
+            self.snapshot(plan.base, history.keys())
+            plan.base = None
         if plan.clip is not None and plan.update:
             # Measured anew, as the user's own clipping may have been tighter.
             measure = self._monitor.meter.whole_norm

@@ -281,9 +281,10 @@ class Monitor:
             if (norm := self.meter.true_norm(index, params, carried)) is None:
                 continue
             norms.append(norm)
-            arguments = index, scaling.scale if carried is None else None
-            ask = partial(self._attempt, Task.BACKWARD, self.backward.clip_factor)
-            factor = ask(*arguments) if unseen else None
+            if not unseen:
+                continue
+            removed = scaling.scale if carried is None else None
+            factor = self._attempt(Task.BACKWARD, self.backward.clip_factor, index, removed)
             if factor is not None:
                 taken.append(norm.square() * (factor.to(norm.device).square() - 1))
         whole = gradients.total(norms) if norms[1:] else next(iter(norms), None)
