@@ -47,7 +47,9 @@ WAIT = 256  # steps of the first back-off
 
 # The risk, as a chance of visible failure.
 WARN_RISK = 0.5
-HORIZON = 200  # steps within which that failure comes, and over which the lows are taken
+HORIZON = 200  # steps within which that failure comes
+PAST = 3.0  # the lows are taken since the run was this many times younger
+LEARNT = 4.0  # batch noises by which a loss must have fallen for its stall to count in full
 
 # Snapshots and budgets.
 SLOTS = 5  # the first, the best, the newest trusted, one on probation, and one between

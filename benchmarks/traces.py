@@ -28,7 +28,7 @@ def main() -> None:
             read_history(folder / f"{run['name']}.csv").points, GuardConfig()
         )
         heavy = [d.step for d in decisions if d.action in HEAVY]
-        warned = [d.step for d in decisions if d.reason == "rising_risk" and d.action == "warn"]
+        warned = [d.step for d in decisions if d.reason in ("rising_risk", "got_worse")]
         label = run["label"]
         total.update({label: 1, f"{label} flagged": bool(heavy)})
         if label == "healthy":

@@ -36,8 +36,8 @@ if TYPE_CHECKING:
 CHECK_STATUSES = {"clean": 0, "rescued": 3, "stopped": 4, "unfinished": 5, "troubled": 6}
 
 CAVEAT = (
-    "Replay cannot know how the run would have answered a remedy. It shows each incident up to "
-    "its first heavy remedy, then takes the run as it went for the new baseline and reads on."
+    "Replay cannot know how the run would have answered a remedy, and cannot try older weights. "
+    "It says what the log shows, and what the live guard would have tried first."
 )
 
 _COLUMNS = {

@@ -89,7 +89,7 @@ def watch(turn: Turn) -> Asking[None]:
         run.incident = Incident(step)
     incident, old, losses = run.incident, run.history.best(), None
     incident.sudden |= step - incident.since <= t.FEW and rise > 2 * margin
-    incident.peak, incident.peak_risk = max(incident.peak, rise), max(incident.peak_risk, run.risk)
+    incident.peak = max(incident.peak, rise)
     if incident.is_damage and not run.backoff.allows_trial(step, run.ceiling.rate):
         return
     if old is not None and turn.seen.can_compare:
@@ -119,14 +119,9 @@ def watch(turn: Turn) -> Asking[None]:
 
 
 def _has_second_sign(turn: Turn, incident: Incident) -> bool:
-    """A loss that rises as the run learns takes the norm and the risk with it. So those two, and
-    the loss's own size, only serve an observer, who can do no harm."""
-    run, recent = turn.run, turn.recent
-    steep = recent.norm > t.STEEP * min(block.norm for block in run.progress.blocks)
-    high = recent.latest > t.ABSURD * abs(recent.first or 0.0) or incident.peak_risk >= t.WARN_RISK
-    warned = turn.config.mode == "observe" and (steep or high)
-    blocks = run.progress.blocks[-2 - (turn.seen.step - incident.since) // t.BLOCK :]
-    return run.ceiling.jumped or max(block.move for block in blocks) > t.FAR or warned
+    """The norm and the risk are none: a loss that rises as the run learns takes them with it."""
+    blocks = turn.run.progress.blocks[-2 - (turn.seen.step - incident.since) // t.BLOCK :]
+    return turn.run.ceiling.jumped or max(block.move for block in blocks) > t.FAR
 
 
 def _undo(turn: Turn, best: Block, incident: Incident, proof: str) -> None:

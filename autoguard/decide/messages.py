@@ -5,9 +5,9 @@ from typing import Any
 
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.run_state import RunState
-from autoguard.predict import risk
 from autoguard.predict.observation import Observation
 from autoguard.predict.recent import Recent, Step
+from autoguard.predict.trend import Trend
 from autoguard.record.text import number
 
 REMEDIES = {
@@ -16,11 +16,6 @@ REMEDIES = {
     "lower_lr": "cut the learning rate",
     "rollback": "rolled back",
     "rebaseline": "accepted a new level of the loss",
-}
-SIGNALS = {
-    "norm_trend": "the gradient norm is rising",
-    "loss_variance": "the variance of the loss has grown",
-    "rate_climb": "the loss has stopped falling as the rate climbs",
 }
 
 
@@ -57,10 +52,17 @@ def about_step(kind: Step, seen: Observation, recent: Recent) -> tuple[str, str]
     return "non_finite", (norm if math.isfinite(seen.loss or 0.0) else loss) + streak
 
 
-def about_risk(run: RunState) -> str:
-    terms = risk.terms(run.signals)
-    risen = sorted((name for name in terms if terms[name] > 0), key=lambda name: -terms[name])
-    return f"{', and '.join(SIGNALS[name] for name in risen[:2])} (risk {run.risk:.2f})"
+def about_risk(trend: Trend, risk: float) -> tuple[str, dict[str, float]]:
+    """A warning, and its numbers."""
+    rises = {
+        "norm_rise": ("the gradient norm", trend.norm),
+        "variance_rise": ("the variance of the loss", trend.noise**2),
+        "update_rise": ("the size of the updates", trend.update),
+    }
+    risen = [f"{name} {rise:.1f}x" for name, rise in rises.values() if round(rise, 1) > 1]
+    since = f", and within {trend.steps} steps these rose: {', '.join(risen)}" if risen else ""
+    numbers = {key: rise for key, (_, rise) in rises.items()} | {"over_steps": trend.steps}
+    return f"the loss has stopped falling{since} (risk {risk:.2f})", numbers
 
 
 def cut(ceiling: Ceiling) -> str:

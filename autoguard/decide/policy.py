@@ -13,7 +13,7 @@ from autoguard.decide.plan import Asking, Plan
 from autoguard.decide.run_state import RunState
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
 from autoguard.decide.turn import Turn
-from autoguard.predict import risk
+from autoguard.predict import risk, trend
 from autoguard.predict.observation import Observation
 from autoguard.predict.progress import Block, per_rate
 from autoguard.predict.recent import Recent, Step
@@ -34,6 +34,7 @@ class Policy:
         self._config = config
         self.run = RunState() if saved is None else stored.load(saved)
         self._resumed, self._warned = saved is not None, False
+        self.trend: trend.Trend | None = None  # what the risk was last estimated from
         self._failed_snapshots = 0
         self._rate_sums: list[float] = []  # over the updates of this block
         self._summed = 0
@@ -236,7 +237,7 @@ class Policy:
                 run.lead = seen.optimizer
         if seen.regrouped:
             turn.recent.forget_norms()
-            run.weight_norm = 0.0, 0
+            run.weight_norm, run.progress.eras = (0.0, 0), []
         if run.expects_change and seen.is_finite:
             # One batch of a converged run says little of how large a loss or a norm may be.
             first = max(turn.recent.first or 0.0, seen.loss or 0.0, key=abs) or None
@@ -269,8 +270,9 @@ class Policy:
             self._end_block(turn)
         if run.trial is not None and not turn.is_over:
             yield from remedy.judge_trial(turn)
-        if recent.age % t.STRIDE == 0 and not turn.is_over:
+        if recent.age % t.FEW == 0 and not turn.is_over:
             self._assess_risk(turn)
+        if recent.age % t.STRIDE == 0 and not turn.is_over:
             yield from evidence.watch(turn)
         elif run.incident and not turn.is_over and recent.spans(seen.loss or 0.0) > t.ABSURD:
             yield from evidence.watch(turn)  # rare batches may hold most of the loss
@@ -298,14 +300,18 @@ class Policy:
                 run.tried = {}
 
     def _assess_risk(self, turn: Turn) -> None:
-        run = self.run
-        own_doing = turn.seen.step < run.backoff.until  # a cap that was raised is no climb
-        rate = 0.0 if own_doing else run.ceiling.rate
-        run.signals = risk.measure(turn.recent, run.progress, rate)
-        run.risk = risk.estimate(run.signals, turn.caution)
-        if run.risk >= t.WARN_RISK and not self._warned:
+        run, recent, progress = self.run, turn.recent, self.run.progress
+        self.trend = None
+        if progress.eras and not run.cannot_judge:
+            age, pace = run.budgets.updates - progress.since, progress.blocks[-1]
+            now = recent.level, recent.noise, recent.norm, pace.rate, pace.move
+            era = trend.Era(age - t.BLOCK, age, *now)
+            self.trend = trend.measure(progress.eras, era, recent.first or 0.0)
+        run.risk = risk.estimate(self.trend, turn.caution)
+        if self.trend and run.risk >= t.WARN_RISK and not self._warned:
+            message, numbers = messages.about_risk(self.trend, run.risk)
             turn.reason = "rising_risk"
-            turn.note("warn", messages.about_risk(run), **run.signals)
+            turn.note("warn", message, None, **numbers)
         self._warned = run.risk >= (t.WARN_RISK / 2 if self._warned else t.WARN_RISK)
 
     def _advance(self, turn: Turn) -> None:

@@ -19,7 +19,6 @@ class Incident:
         sudden: The loss jumped, and did not creep up.
         gaps: At each look, by how much the live weights were worse than the best snapshot.
         peak: The largest rise of the loss in the meantime.
-        peak_risk: The same, of the risk.
         is_damage: Shown to be so, with no remedy to be had.
     """
 
@@ -27,7 +26,6 @@ class Incident:
     sudden: bool = False
     gaps: list[float] = field(default_factory=list)
     peak: float = 0.0
-    peak_risk: float = 0.0
     is_damage: bool = False
 
 
@@ -73,7 +71,6 @@ class RunState:
         edit_pending: The user has edited the model, and no usable step has followed yet.
         expects_change: The same, for a change that they have announced.
         dead: In `observe` mode, the run went non-finite and has not come back.
-        signals: What the risk is estimated from.
         tried: How often each action was taken since the last long calm.
         said: What has happened at least once, of the things that count only the first time.
     """
@@ -102,7 +99,6 @@ class RunState:
     expects_change: bool = False
     dead: bool = False
     risk: float = 0.0
-    signals: dict[str, float] = field(default_factory=dict)
     tried: dict[str, int] = field(default_factory=dict)
     said: list[str] = field(default_factory=list)
 

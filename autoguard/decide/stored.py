@@ -13,6 +13,7 @@ from autoguard.decide.ceiling import Ceiling, Group
 from autoguard.decide.run_state import RunState, Trial
 from autoguard.predict.progress import Block, Progress
 from autoguard.predict.recent import Recent
+from autoguard.predict.trend import Era
 
 Record = dict[str, Any]
 
@@ -39,6 +40,7 @@ GROUP = ("scheduled", "cap", "peak")
 RECENT = ("age", "first", "losses", "norms", "peak", "unusable")
 PROGRESS = ("since", "proven_rate", "waste", "mark")
 BLOCK = ("age", "loss", "noise", "norm", "rates", "moves")
+ERA = ("start", "end", "loss", "noise", "norm", "rate", "move")
 
 
 def dump(run: RunState) -> Record:
@@ -58,6 +60,7 @@ def dump(run: RunState) -> Record:
         "progress": _fields(progress, PROGRESS),
         "blocks": [_fields(block, BLOCK) for block in progress.blocks],
         "best": progress.best and _fields(progress.best, BLOCK),
+        "eras": [_fields(era, ERA) for era in progress.eras],
         "lows": list(map(list, progress.lows)),
     }
 
@@ -67,6 +70,7 @@ def load(saved: Mapping[str, Any]) -> RunState:
     blocks = [Block(**_fields(block, BLOCK)) for block in saved["blocks"]]
     best = saved["best"] and Block(**_fields(saved["best"], BLOCK))
     lows = [(age, low, rate) for age, low, rate in saved["lows"]]
+    eras = [Era(**_fields(era, ERA)) for era in saved["eras"]]
     groups = [Group(**_fields(group, GROUP)) for group in saved["groups"]]
     size, age = saved["weight_norm"]
     trial = None
@@ -76,7 +80,7 @@ def load(saved: Mapping[str, Any]) -> RunState:
     return RunState(
         trial=trial,
         recents={int(i): Recent(**_fields(own, RECENT)) for i, own in saved["objectives"].items()},
-        progress=Progress(blocks, best, lows, **_fields(saved["progress"], PROGRESS)),
+        progress=Progress(blocks, best, lows, eras, **_fields(saved["progress"], PROGRESS)),
         ceiling=Ceiling(groups, resumed=True, **_fields(saved["ceiling"], CEILING)),
         budgets=Budgets(**_fields(saved["budgets"], BUDGETS)),
         backoff=Backoff(**_fields(saved["backoff"], BACKOFF)),

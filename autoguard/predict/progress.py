@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from autoguard import thresholds as t
+from autoguard.predict.trend import Era, extended
 
 
 class Block(NamedTuple):
@@ -46,6 +47,7 @@ class Progress:
     blocks: The last ones.
     best: The newest that was as low as any since the baseline began.
     lows: The lowest loss since then, at ages that grow geometrically, and the highest rate.
+    eras: The past since then, for the risk.
     since: The age at which it began.
     proven_rate: The highest rate at which the loss has been at its best.
     waste: How far the weights have moved, of late, since the loss last fell clearly.
@@ -55,6 +57,7 @@ class Progress:
     blocks: list[Block] = field(default_factory=list)
     best: Block | None = None
     lows: list[tuple[int, float, float]] = field(default_factory=list)
+    eras: list[Era] = field(default_factory=list)
     since: int = 0
     proven_rate: float = 0.0
     waste: float = 0.0
@@ -64,11 +67,13 @@ class Progress:
         self.blocks = [*self.blocks[-t.HORIZON // t.BLOCK :], block]
         if block.age - self.since < t.FEW:  # most of it is from before the baseline
             return
+        age, means = block.age - self.since, (block.loss, block.noise, block.norm, block.rate)
+        self.eras = extended(self.eras, Era(age - t.BLOCK, age, *means, block.move))
         _, low, rate = self.lows[-1] if self.lows else (0, block.loss, 0.0)
         if block.loss <= low + block.noise / t.NOISES:
             self.best, self.proven_rate = block, max(self.proven_rate, block.rate)
         crowded = len(self.lows) > 1 and self.lows[-1][0] < t.RISE * self.lows[-2][0]
-        entry = block.age - self.since, min(low, block.loss), max(rate, block.rate)
+        entry = age, min(low, block.loss), max(rate, block.rate)
         self.lows = [*(self.lows[:-1] if crowded else self.lows), entry]
 
     def note_waste(self, first: float) -> None:
@@ -85,7 +90,8 @@ class Progress:
         return min(max(loss / first, t.CUT), 1.0) if first > 0 and not self.since else t.CUT
 
     def begin_anew(self, age: int) -> None:
-        self.best, self.lows, self.since, self.waste, self.mark = None, [], age, 0.0, math.inf
+        self.best, self.lows, self.eras = None, [], []
+        self.since, self.waste, self.mark = age, 0.0, math.inf
 
     def margin(self, first: float) -> float:
         """By how much a loss must be above the best to matter. `first` is the untrained one."""

@@ -1,15 +1,19 @@
-"""Runs the predictor and the policy of training over the points of a past run."""
+"""Says what happened in a past run, and what the guard would have tried."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 
+from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide.policy import Policy
+from autoguard.decide.policy import HEAVY, Policy
 from autoguard.predict.observation import Observation
+from autoguard.record.text import number
 from autoguard.record.types import Decision, Metrics
 from autoguard.replay.history import Point
+from autoguard.replay.setbacks import Setback, find_setbacks
 
 FIRST_OVERFLOWS = 24  # rows
 
@@ -17,8 +21,27 @@ FIRST_OVERFLOWS = 24  # rows
 def replay(
     points: Iterable[Point], config: GuardConfig, with_metrics: bool = True
 ) -> tuple[list[Decision], list[Metrics]]:
-    """The policy counts rows, however far apart; the results bear the file's step numbers."""
+    """The results bear the file's step numbers."""
     points = list(points)
+    decisions, metrics = _run_policy(points, config, with_metrics)
+    # With no comparison the policy must take a lasting rise for the data's. The log shows more.
+    decisions = [
+        d for d in decisions if not (d.action == "rebaseline" and "old_loss" in d.evidence)
+    ]
+    remedies = [d.step for d in decisions if d.action in HEAVY]
+    finite = [point for point in points if point.loss is not None and math.isfinite(point.loss)]
+    steps, losses = [point.step for point in finite], [point.loss or 0.0 for point in finite]
+    for setback in find_setbacks(steps, losses, _norms(finite), config.sensitivity**-0.5):
+        answered = any(steps[setback.onset] <= step <= steps[setback.seen] for step in remedies)
+        decisions.append(_what_was_seen(setback, steps))
+        decisions += () if answered or not setback.sign else _what_to_try(setback, finite)
+    return sorted(decisions, key=lambda decision: decision.step), metrics
+
+
+def _run_policy(
+    points: list[Point], config: GuardConfig, with_metrics: bool
+) -> tuple[list[Decision], list[Metrics]]:
+    """The policy counts rows, however far apart."""
     policy = Policy(config.model_copy(update={"mode": "observe"}))
     policy.begin(0)
     decisions: list[Decision] = []
@@ -41,10 +64,67 @@ def replay(
 
 
 def _in_file_steps(decision: Decision, points: list[Point]) -> Decision:
-    step = points[decision.step].step
-    if "to_step" not in decision.evidence:
-        return replace(decision, step=step)
-    to_step = points[min(decision.evidence["to_step"], decision.step)].step
-    evidence = {**decision.evidence, "to_step": to_step, "discarded_steps": step - to_step}
-    message = re.sub(r"to step \d+", f"to step {to_step}", decision.message)
+    row, evidence, message = decision.step, dict(decision.evidence), decision.message
+    step = points[row].step
+    if "to_step" in evidence:
+        to_step = points[min(evidence["to_step"], row)].step
+        evidence |= {"to_step": to_step, "discarded_steps": step - to_step}
+        message = re.sub(r"to step \d+", f"to step {to_step}", message)
+    if "over_steps" in evidence:
+        evidence["over_steps"] = step - points[max(row - evidence["over_steps"], 0)].step
+        message = re.sub(r"within \d+", f"within {evidence['over_steps']}", message)
     return replace(decision, step=step, message=message, evidence=evidence)
+
+
+def _norms(points: list[Point]) -> list[float]:
+    """Where one is missing or not finite, the one before it stands in."""
+    norms = [math.nan if point.grad_norm is None else point.grad_norm for point in points]
+    first = next(filter(math.isfinite, norms), 0.0)
+    return list(accumulate(norms, lambda a, b: b if math.isfinite(b) else a, initial=first))[1:]
+
+
+def _what_was_seen(setback: Setback, steps: list[int]) -> Decision:
+    onset, back = steps[setback.onset], setback.recovered and steps[setback.recovered]
+    rose = f"{'jumped' if setback.sudden else 'crept up'} from {number(setback.before)}"
+    fate = f"was back by step {back}" if back else "never got back"
+    message = (
+        f"the run got worse from step {onset}: the loss {rose} to {number(setback.peak)}, {fate}, "
+        f"and ended at {number(setback.last)}"
+    )
+    if not setback.sign:
+        message += (
+            ". A log cannot tell damage from harder data: the live guard would have tried "
+            "older weights on the same batches, and gone back if they did better"
+        )
+    evidence = {"onset_step": onset, "recovered_step": back, "final_loss": setback.last}
+    evidence |= {"loss": setback.peak, "typical_loss": setback.before}
+    return Decision(
+        step=steps[setback.seen],
+        action="warn",
+        reason="got_worse",
+        message=message,
+        evidence=evidence,
+        applied=False,
+    )
+
+
+def _what_to_try(setback: Setback, points: list[Point]) -> Iterator[Decision]:
+    sound, (step, _, _, rate) = points[max(setback.onset - 1, 0)], points[setback.seen]
+    reason = "loss_jump" if setback.sudden else "loss_drift"
+    rollback = Decision(
+        step=step,
+        action="rollback",
+        reason=reason,
+        message=f"{setback.sign}, so the live guard would have tried going back to step {sound.step}",
+        evidence={"to_step": sound.step, "discarded_steps": step - sound.step},
+        applied=False,
+    )
+    yield rollback
+    # As in training, only what comes out of the blue, at a rate that has worked, gets no cut.
+    early = points[: setback.onset // 2] if setback.onset >= t.HISTORY else []
+    worked = max((point.lr or 0.0 for point in early), default=0.0)
+    if rate and math.isfinite(rate) and (not setback.sudden or rate > t.RISE * worked):
+        lower = t.CUT * min(rate, sound.lr or rate)
+        message = f"it would have capped the learning rate at {lower:.3g}, in place of {rate:.3g}"
+        cut = replace(rollback, action="lower_lr", message=message, evidence={})
+        yield replace(cut, lr_before=rate, lr_after=lower)

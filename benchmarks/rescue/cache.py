@@ -64,5 +64,5 @@ def _read(path: Path) -> Run:
         arrays = dict(file)
     fields = json.loads(arrays.pop("fields").item())
     fields["decisions"] = [Decision(**decision) for decision in fields["decisions"]]
-    curve = Curve(**{name: arrays.pop(name).tolist() for name in vars(Curve())})
+    curve = Curve(**{name: array.tolist() for name, array in arrays.items()})
     return Run(**fields, curve=curve)

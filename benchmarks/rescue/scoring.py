@@ -89,14 +89,14 @@ class Draw:
             return None
         losses, sound = self.unguarded.curve.loss, self.reference.curve.loss
         onset = self.case.job.event.at
-        first = _first_failure(losses, self.gain, onset)
-        if first is None or _first_failure(sound, self.gain, onset) is None:
+        first = first_failure(losses, self.gain, onset)
+        if first is None or first_failure(sound, self.gain, onset) is None:
             return first
         excess = [loss - other for loss, other in zip(losses, sound, strict=True)]
-        return _first_failure(excess, self.gain, first)
+        return first_failure(excess, self.gain, first)
 
 
-def _first_failure(losses: list[float], gain: float, onset: int) -> int | None:
+def first_failure(losses: list[float], gain: float, onset: int) -> int | None:
     """The first step from `onset` on at which a training loss looks like failure.
 
     Such a loss is not finite, or exceeds the best level so far by the reference's whole gain, or

@@ -23,12 +23,14 @@ class Curve:
         grad_norm: The gradient norm: unscaled, and before any clipping.
         lr: The scheduled rate.
         risk: The guard's risk after the step. Empty for a guard that has none.
+        moves: How far the weights moved in each block of steps. Empty unless the guard says.
     """
 
     loss: list[float] = field(default_factory=list)
     grad_norm: list[float] = field(default_factory=list)
     lr: list[float] = field(default_factory=list)
     risk: list[float] = field(default_factory=list)
+    moves: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def train(job: Job, guard_type: type[Guard]) -> Run:
     first_learner, *other_learners = task.learners
     first = guard_type(first_learner)
     guards = [first, *(guard_type(learner, first) for learner in other_learners)]
-    curve, recompute = Curve(), _Counter()
+    curve, recompute = Curve(moves=first.moves), _Counter()
 
     def take_step(step: int) -> None:
         curve.lr.append(job.lr * job.rate_factor(step))

@@ -18,6 +18,7 @@ class Decision:
     action: str
     reason: str
     message: str
+    discarded: int = 0  # steps, less those that it brought back
 
 
 class Guard:
@@ -31,6 +32,7 @@ class Guard:
         """`first` is the guard of the run's first learner, when this one is a later learner."""
         self.learner = learner
         self.decisions: list[Decision] = []
+        self.moves: list[float] = []
 
     def allows(self, loss: Tensor) -> bool:
         """Look at the true gradients, perhaps clip them, and say whether to apply them."""

@@ -29,8 +29,11 @@ class AutoGuard(Guard):
         )
 
     def _record(self, decision: Any) -> None:
+        cost = decision.evidence.get("discarded_steps", 0) - decision.evidence.get(
+            "restored_steps", 0
+        )
         self.decisions.append(
-            Decision(decision.step, str(decision.action), str(decision.reason), decision.message)
+            Decision(decision.step, decision.action, decision.reason, decision.message, cost)
         )
 
     def arguments(self, loss: Tensor, recompute: Loss) -> dict[str, Any]:

@@ -1,0 +1,154 @@
+"""Finds the stretches in which a logged run got worse, and stayed so for a while.
+
+In training, an experiment tells damage from harder data. A log allows none, but it shows what came
+next. Rows may lie any number of steps apart, so sizes are in the run's own gain and noise.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.ndimage import median_filter
+
+from autoguard import thresholds as t
+from autoguard.predict import stats
+
+WORSE = 0.05  # of the loss; healthy long runs wander by less, however quiet their batches
+WRECKED = 0.25  # of all that the run had gained; harder data seldom takes back as much
+SHORT = 3  # rows: the fewest whose median one bad batch cannot move
+
+
+@dataclass(frozen=True)
+class Setback:
+    """The fields that say when are rows.
+
+    Attributes:
+        onset: The first at which the loss was high.
+        seen: By then it had lasted. With a `sign`, that had shown too.
+        worst: The loss was at its peak.
+        recovered: It was back near `before`. None if it never was.
+        before: The best level until then.
+        last: The level at the end of the log.
+        sign: What points to the weights, and not to the data. Empty if nothing does.
+        sudden: The loss jumped, and did not creep up.
+    """
+
+    onset: int
+    seen: int
+    worst: int
+    recovered: int | None
+    before: float
+    peak: float
+    last: float
+    sign: str
+    sudden: bool
+
+
+def find_setbacks(
+    steps: Sequence[int], losses: Sequence[float], norms: Sequence[float], caution: float
+) -> Iterator[Setback]:
+    """All are finite. The norms are zero throughout if none was logged."""
+    if len(losses) <= SHORT:
+        return
+    curve, start = _Curve(np.array(steps), np.array(losses), np.array(norms), caution), 0
+    while start < len(losses) and (found := curve.next_setback(start)):
+        yield found
+        start = found.worst + 1  # so a later failure is measured from where the run then was
+
+
+class _Curve:
+    def __init__(
+        self, steps: np.ndarray, losses: np.ndarray, norms: np.ndarray, caution: float
+    ) -> None:
+        self.steps, self.caution = steps, caution
+        self.quick, self.level = _trailing(losses, SHORT), _trailing(losses, t.BLOCK)
+        self.norm = _trailing(norms, t.BLOCK)
+        self.noise = _noise(losses)
+        # A surrogate, such as GRPO's, begins at zero and has no gain to lose.
+        quietest = min(stats.noise(losses[: t.FEW].tolist()), self.noise[: t.HISTORY].min())
+        self.first = losses[0] if losses[0] > t.NOISES * quietest else np.inf
+        # As a factor, since a wreck soon after the start leaves no calm rows to measure.
+        self.scatter = np.exp(2 * t.NOISES * _noise(np.log(np.abs(losses) + 1e-30)).clip(max=9))
+
+    def next_setback(self, start: int) -> Setback | None:
+        level, rows = self.level[start:], np.arange(len(self.level) - start)
+        best = np.minimum.accumulate(level)
+        at_best = start + np.maximum.accumulate(np.where(level == best, rows, 0))
+        noise = self.caution * t.NOISES * self.noise[at_best]
+        lately = best[(at_best - start) // 2] - best
+        margin = np.maximum.reduce([noise, lately, self.caution * WORSE * np.abs(best)])
+        # Near the untrained loss, as in a fine-tune, the gain is too small to be a unit.
+        gain = np.maximum(self.first - best, 2 * np.abs(best))
+        chance = np.where(best > 0, best * (self.scatter[at_best] - 1), 2 * noise)
+        wrecked = self.quick[start:] - best > self.caution * np.maximum(WRECKED * gain, chance)
+        for begin, end in _stretches((level - best > noise / 2) | wrecked):
+            if end - begin < SHORT:
+                continue
+            rise, stretch = level[begin:end] - best[begin], slice(start + begin, start + end)
+            # The log may end before there is time to wait.
+            wait = t.HISTORY if end < len(rows) else min(max(len(rise) // 2, t.BLOCK), t.HISTORY)
+            lasts = np.arange(len(rise)) >= wait
+            steep = self.norm[stretch] > self.caution * t.STEEP * self.norm[at_best[begin]]
+            signs = {
+                "it lost much of what it had gained": self._stays(
+                    wrecked[begin:end], stretch, best[begin]
+                ),
+                "the gradient norm rose with it": lasts & steep & (rise > noise[begin]),
+            }
+            shown = [(int(when.argmax()), sign) for sign, when in signs.items() if when.any()]
+            worse = np.cumsum(rise > margin[begin]) >= wait
+            if shown or worse.any():
+                row, sign = min(shown, default=(int(worse.argmax()), ""))
+                onset = int(stretch.start)
+                return self._account(onset, onset + row, sign, best[begin], margin[begin])
+        return None
+
+    def _stays(self, wrecked: np.ndarray, rows: slice, before: float) -> np.ndarray:
+        """A spike may heal, but not one far above the untrained loss."""
+        steps = self.steps[rows]
+        waited = steps - steps[wrecked.argmax()] >= t.PATIENCE
+        beyond = self.quick[rows] > self.caution * t.STEEP * max(self.first, before)
+        return wrecked & (np.cumsum(wrecked) >= SHORT) & (waited | beyond)
+
+    def _account(self, onset: int, seen: int, sign: str, before: float, margin: float) -> Setback:
+        rises = self.quick[onset : seen + 1] - before
+        crossing = int(np.argmax(rises > rises.max() / 2))
+        calm = np.flatnonzero(rises[:crossing] < rises.max() / t.FEW)
+        sudden = crossing - (calm[-1] if len(calm) else 0) <= t.FEW // 2
+        if sudden:  # a median of three lags by a row
+            onset += int(calm[-1]) if len(calm) else -1
+        level = self.level[seen:]
+        falls = np.flatnonzero(level < np.maximum.accumulate(level) - margin)
+        worst = seen + int(level[: falls[0] if len(falls) else None].argmax())
+        peak = max(self.level[worst], before + rises.max() if sudden else self.level[seen])
+        is_back = self.level[worst:] - before <= min(margin, peak - before) / 2
+        # A dip is no recovery: it must hold for most of as long as the setback took.
+        holds = (
+            r for r, _ in _stretches(is_back) if is_back[r : 2 * r + worst - onset + 1].mean() > 0.5
+        )
+        recovered = next((worst + int(row) for row in holds), None)
+        return Setback(
+            max(onset, 0),
+            seen,
+            worst,
+            recovered,
+            float(before),
+            float(peak),
+            float(level[-1]),
+            sign,
+            bool(sudden),
+        )
+
+
+def _trailing(values: np.ndarray, rows: int) -> np.ndarray:
+    return median_filter(values, rows, mode="nearest", origin=(rows - 1) // 2)
+
+
+def _noise(values: np.ndarray) -> np.ndarray:
+    jumps = np.abs(np.diff(values, prepend=values[1]))
+    return median_filter(jumps, t.HISTORY + 1, mode="mirror") / stats.JUMP_IN_SIGMAS
+
+
+def _stretches(mask: np.ndarray) -> np.ndarray:
+    """The first row of each run of true ones, and the row after it."""
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)

@@ -1,0 +1,1 @@
+"""Failures that no schedule causes, and how well the risk foresees them."""
