@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Where test-oldest and test-newest build their environments.
 ENVS ?= .envs
 
-.PHONY: demo test test-oldest test-newest test-cuda lint docs bench bench-overhead
+.PHONY: demo test test-oldest test-newest test-cuda lint docs bench bench-overhead bench-cuda
 
 demo: .venv/.demo
 	$(BIN)/python examples/lightning_demo.py
@@ -19,12 +19,13 @@ test: .venv/.dev
 test-oldest test-newest: test-%: $(ENVS)/%/.ready
 	$(ENVS)/$*/bin/python -m pytest -n 2 --dist worksteal
 
-# It runs in $(PYTHON) as it is, and installs nothing.
+# These two run in $(PYTHON) as it is, and install nothing.
 test-cuda:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('no CUDA device')"
-	$(PYTHON) -m pytest tests/test_cuda.py
-	$(PYTHON) -m benchmarks.overhead --device cuda --models gpt2-small 5M 50M --steps 140 \
-		--contenders clip_and_skip autoguard --details snapshot launches
+	$(PYTHON) -m pytest tests/cuda
+
+bench-cuda:
+	$(PYTHON) -m benchmarks.overhead --device cuda --models gpt2-small --details snapshot launches
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

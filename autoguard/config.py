@@ -21,9 +21,10 @@ class GuardConfig(BaseModel):
         max_rollback_steps: The most steps that one rollback may discard. By default, any number.
             Where the trouble began earlier, the guard goes back as far as it may, and says so.
         snapshot_interval: Steps between snapshots. A young run takes them more often.
-        snapshot_device: `"auto"` and `"cpu"` keep snapshots in host memory, which is pinned if the
-            model is on a GPU. `"cuda"` keeps them on the parameters' own device while it has room.
-        snapshot_memory_gb: GiB that one rank's snapshots may use, host and GPU together. The
+        snapshot_device: `"auto"` keeps the newest snapshot on the GPU while that has ample room,
+            and all of them in host memory. `"cpu"` uses only the host. `"cuda"` keeps as many as
+            fit on the GPU alone.
+        snapshot_memory_gb: GiB that one rank's snapshots may use, the GPU's buffer aside. The
             default is a quarter of the free host memory, shared among the ranks on the host.
             Zero turns rollback off.
         recompute: Whether the guard may evaluate a batch again, on older weights. Turn it off for a

@@ -67,6 +67,7 @@ class Comparison:
     """Every method is collective, and answers alike on all ranks.
 
     Attributes:
+        possible: Nothing in the set-up rules it out.
         running: User code is being run again, and what it tells the guard is to be ignored.
         watchers: The guard's own objects whose hooks would take a comparison for a step.
     """
@@ -81,11 +82,11 @@ class Comparison:
         self._raised: type[Exception] | None = None
         self._sharded = shards.is_sharded(state.weights)
         # FSDP1 rebuilds its gradients' views in each forward pass, and would lose them.
-        self._possible = not any(map(upstream.is_flat_shard, state.weights))
+        self.possible = not any(map(upstream.is_flat_shard, state.weights))
 
     @property
     def available(self) -> bool:
-        return self._possible and self._failures < MOST_FAILURES
+        return self.possible and self._failures < MOST_FAILURES
 
     def losses(
         self,
@@ -146,7 +147,7 @@ class Comparison:
         if loss is None or (again := evaluate(with_grad)) is None:
             return None
         if math.isfinite(loss + again) and not math.isclose(loss, again, rel_tol=REPEATS_WITHIN):
-            self._possible, self._problem = False, "the same weights gave two different losses"
+            self.possible, self._problem = False, "the same weights gave two different losses"
             return None
         self._with_grad = with_grad
         return loss
@@ -185,6 +186,9 @@ class Comparison:
 def mark_streams(devices: Iterable[torch.device]) -> Callable[[], Any]:
     """Returns the call that sets torch's random streams back to where they are now."""
     calls = [partial(torch.set_rng_state, torch.get_rng_state())]
+    # Under FSDP's offload the weights lie on the host, but the forward pass runs on the GPU.
+    if torch.cuda.is_initialized():
+        devices = {*devices, torch.device("cuda", torch.cuda.current_device())}
     for device in devices:
         backend: Any = getattr(torch, device.type, None)
         if hasattr(backend, "get_rng_state"):

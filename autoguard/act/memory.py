@@ -1,4 +1,4 @@
-"""How much memory snapshots may take, and where it comes from: the host, or a GPU."""
+"""How much host memory snapshots may take, and the blocks in which they lie."""
 
 import mmap
 import os
@@ -17,8 +17,6 @@ from autoguard.act.tree import dense_strides, size_of
 
 GIB = 2**30
 HOST_SHARE = 0.25  # of the free host memory; loaders and checkpoints need the rest
-# Of a GPU's memory, kept free above the run's own peak for fragmentation and longer batches.
-HEADROOM = 0.15
 ALIGNMENT = 64  # bytes: a cache line
 MADV_WIPEONFORK = 18  # Linux's number, which Python does not name
 # Where torchrun, Slurm, Open MPI and MPICH say how many processes share the host.
@@ -102,64 +100,49 @@ class _Block(mmap.mmap):
 
     def __del__(self) -> None:
         if self.pinned and not sys.is_finalizing() and self.pinned[0] == os.getpid():
-            with torch.cuda.device(self.pinned[2]):
+            # After a device-side assert every call raises, and no copy is on its way.
+            with suppress(RuntimeError), torch.cuda.device(self.pinned[2]):
+                torch.cuda.synchronize()
                 torch.cuda.cudart().cudaHostUnregister(self.pinned[1])
 
 
-def on_host(likes: Sequence[Tensor]) -> list[Tensor]:
-    """Empty tensors like these, in one block. A forked process sees zeros in it.
+def on_host(nbytes: int, pinned_for: torch.device | None = None) -> Tensor:
+    """One block of bytes. A forked process sees zeros in it.
 
     Raises:
         MemoryError: If the host has no room.
     """
-    sizes = [0 if like.is_sparse else size_of(like) for like in likes]
-    starts = [0, *accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
     try:
-        block = _Block(-1, max(starts[-1], 1), access=mmap.ACCESS_COPY)
+        block = _Block(-1, max(nbytes, 1), access=mmap.ACCESS_COPY)
     except OSError as error:
-        raise MemoryError(f"the host has no room for {starts[-1]} bytes") from error
+        raise MemoryError(f"the host has no room for {nbytes} bytes") from error
     # Otherwise a forked loader would keep the old pages each time a snapshot is written over.
     for advice in (MADV_WIPEONFORK, mmap.MADV_HUGEPAGE) if sys.platform == "linux" else ():
         with suppress(OSError):
             block.madvise(advice)
     raw = torch.frombuffer(block, dtype=torch.uint8)
-    if device := next((like.device for like in likes if like.is_cuda), None):
-        block.pin(raw.data_ptr(), device)
+    if nbytes and pinned_for is not None and pinned_for.type == "cuda":
+        block.pin(raw.data_ptr(), pinned_for)
+    return raw[:nbytes]
+
+
+def span(likes: Iterable[Tensor]) -> int:
+    """The bytes that `carve` needs."""
+    return sum(map(_aligned_size, likes))
+
+
+def carve(block: Tensor, likes: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors like these, in a block's memory. A sparse one has its own."""
+    starts = accumulate(map(_aligned_size, likes), initial=0)
     return [
-        raw[start : start + size].view(like.dtype).as_strided(like.shape, dense_strides(like))
-        if size
-        else torch.empty_like(like, device="cpu")
-        for like, start, size in zip(likes, starts, sizes, strict=False)
+        torch.empty_like(like, device="cpu")
+        if like.is_sparse
+        else block[start : start + _aligned_size(like)]
+        .view(like.dtype)
+        .as_strided(like.shape, dense_strides(like))
+        for like, start in zip(likes, starts, strict=False)
     ]
 
 
-def spare_bytes(total: int, free: int, reserved: int, peak: int) -> int:
-    """What a GPU can spare above the run's peak and the headroom; negative when it is short."""
-    return min(free + reserved, total) - peak - int(HEADROOM * total)
-
-
-class Gpu:
-    """The CUDA calls that snapshots need."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._own_peak = 0  # bytes that the run has needed without snapshots
-
-    def spare(self, taken: int) -> int:
-        """Bytes. `taken` is what snapshots hold there, which the peak may not show yet."""
-        free, total = torch.cuda.mem_get_info(self.device)
-        allowed = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self.device)
-        peak = torch.cuda.max_memory_allocated(self.device)
-        if not taken:
-            self._own_peak = max(self._own_peak, peak)
-        peak = max(peak, self._own_peak + taken)
-        reserved = torch.cuda.memory_reserved(self.device)
-        return spare_bytes(int(allowed * total), free, reserved, peak)
-
-    def allocate(self, likes: Sequence[Tensor]) -> list[Tensor]:
-        return [torch.empty_like(like) for like in likes]
-
-    def wait(self, tensors: Iterable[Tensor]) -> None:
-        """Returns when the copies from and to these tensors have landed."""
-        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
+def _aligned_size(like: Tensor) -> int:
+    return 0 if like.is_sparse else -(-size_of(like) // ALIGNMENT) * ALIGNMENT

@@ -1,6 +1,6 @@
 """Divides replicated state among the ranks, so that together they keep one copy of it.
 
-Nothing is assumed to be replicated: at each snapshot the ranks compare their bytes.
+Nothing is assumed to be replicated: at each snapshot the ranks compare checksums.
 """
 
 import hashlib
@@ -19,7 +19,9 @@ from autoguard.measure.ranks import Ranks
 # Bytes of weights. A smaller model is not worth the collectives.
 SMALLEST_MODEL = 2**16
 SMALLEST_TENSOR = 2**12  # bytes; a smaller one is not worth a broadcast
-LARGEST_PIECE = 2**24  # bytes: the comparison needs this much room on the device
+LARGEST_PIECE = 2**24  # bytes that have one owner
+HASHED_AT_ONCE = 2**19  # words; the checksum needs 16 bytes of the device for each
+DIGITS, BITS = 2, 19  # of a checksum, such that their squares add up exactly in float64
 
 
 class Piece(NamedTuple):
@@ -87,22 +89,71 @@ def are_worth_dividing(params: Sequence[Tensor], ranks: Ranks) -> bool:
     return sum(map(size_of, params)) >= SMALLEST_MODEL
 
 
-def divide(parts: Mapping[str, list[Tensor]], ranks: Ranks) -> dict[str, Division]:
-    """Collective. A part is left out unless its tensors are laid out alike on every rank."""
-    candidates = {name: _candidates(tensors, ranks) for name, tensors in parts.items()}
-    largest = max((size_of(t) for found in candidates.values() for t in found.values()), default=0)
-    layouts: dict[str, str] = {}
-    with suppress(RuntimeError):  # a rank with no room says so, as the others wait for it
-        room = torch.empty(min(largest, LARGEST_PIECE), dtype=torch.uint8, device=ranks.device)
-        layouts = {name: _digest(found) for name, found in candidates.items() if found}
-    everyone = ranks.gather(layouts)
-    divisions = {}
-    for name in sorted(layouts):
-        if all(other.get(name) == layouts[name] for other in everyone):
-            pieces = _compare(parts[name], _cut(candidates[name], ranks.size), room, ranks)
-            likes = {i: torch.empty_like(t, device="meta") for i, t in candidates[name].items()}
-            divisions[name] = Division(pieces, likes)
-    return divisions
+class Replicas:
+    """Finds out which bytes the ranks have in common, and goes on assuming that."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._known: dict[str, tuple[str, Division]] = {}  # by part, with a digest of its layout
+        self._factors: Tensor | None = None
+
+    def divide(self, parts: Mapping[str, list[Tensor]]) -> dict[str, Division]:
+        """Collective. A part stays whole unless its tensors are laid out alike on every rank."""
+        found = {name: _candidates(tensors, self._ranks) for name, tensors in parts.items()}
+        pieces = {name: _cut(each, self._ranks.size) for name, each in found.items()}
+        digests = {name: _digest(each) for name, each in found.items()}
+        own: dict[str, tuple[str, list[int]]] = {}
+        with suppress(RuntimeError):  # a rank with no room says so, as the others wait for it
+            own = {k: (digests[k], self._checksums(parts[k], pieces[k]).tolist()) for k in parts}
+        everyone = self._ranks.gather(own)
+        for name, digest in digests.items():
+            self._known[name] = digest, Division()
+            if all(name in other and other[name][0] == digest for other in everyone):
+                sums = zip(pieces[name], *(other[name][1] for other in everyone), strict=True)
+                owned = [p._replace(owner=None) if len({*each}) > 1 else p for p, *each in sums]
+                likes = {i: torch.empty_like(t, device="meta") for i, t in found[name].items()}
+                self._known[name] = digest, Division(owned, likes)
+        return {name: self._known[name][1] for name in parts}
+
+    def assume(
+        self, parts: Mapping[str, list[Tensor]]
+    ) -> tuple[dict[str, Division], list[Tensor]] | None:
+        """The last divisions, and this rank's terms for `agree`. No collective, and no host read.
+
+        None if the state is laid out otherwise by now.
+        """
+        divisions, sums = {}, []
+        for name, tensors in parts.items():
+            digest, divisions[name] = self._known.get(name, ("", Division()))
+            if digest != _digest(_candidates(tensors, self._ranks)):
+                return None
+            shared = [piece for piece in divisions[name].pieces if piece.owner is not None]
+            sums.append(self._checksums(tensors, shared))
+        total = self._hash(torch.cat(sums).view(torch.int32))
+        # The highest bits, which every bit of the input can reach.
+        digits = [(total >> 64 - BITS * (place + 1)) % 2**BITS for place in range(DIGITS)]
+        return divisions, [*digits, *(digit * digit for digit in digits)]
+
+    def agree(self, sums: Sequence[float]) -> bool:
+        """From the terms' sums over all ranks: whether their variance is zero."""
+        pairs = zip(sums[:DIGITS], sums[DIGITS:], strict=True)
+        return all(int(total) ** 2 == self._ranks.size * int(squares) for total, squares in pairs)
+
+    def _checksums(self, tensors: Sequence[Tensor], pieces: Sequence[Piece]) -> Tensor:
+        sums = [torch.zeros((), dtype=torch.int64, device=self._ranks.device)]
+        for values in (_bytes(tensors, piece) for piece in pieces):
+            aligned = len(values) % 4 == values.storage_offset() % 4 == 0
+            sums.append(self._hash(values.view(torch.int32) if aligned else values))
+        return torch.stack(sums)[1:]
+
+    def _hash(self, words: Tensor) -> Tensor:
+        """A random linear form, modulo 2**64. A plain sum would miss errors that cancel."""
+        if self._factors is None:
+            random = torch.Generator().manual_seed(0)
+            factors = torch.randint(2**62, (HASHED_AT_ONCE,), generator=random, device="cpu")
+            self._factors = (4 * factors + 1).to(self._ranks.device)
+        sums = [(run * self._factors[: len(run)]).sum() for run in words.split(HASHED_AT_ONCE)]
+        return self._hash(torch.stack(sums).view(torch.int32)) if sums[1:] else sums[0]
 
 
 def _candidates(tensors: Sequence[Tensor], ranks: Ranks) -> dict[int, Tensor]:
@@ -123,7 +174,7 @@ def _digest(tensors: Mapping[int, Tensor]) -> str:
 
 def _cut(tensors: Mapping[int, Tensor], ranks: int) -> list[Piece]:
     """Of all the bytes in a row, each rank gets an equal run."""
-    each = -(-sum(map(size_of, tensors.values())) // ranks)
+    each = -(-sum(map(size_of, tensors.values())) // (4 * ranks)) * 4  # whole words
     pieces, position = [], 0
     for index, tensor in tensors.items():
         start = 0
@@ -132,24 +183,6 @@ def _cut(tensors: Mapping[int, Tensor], ranks: int) -> list[Piece]:
             pieces.append(Piece(index, start, start + length, position // each))
             start, position = start + length, position + length
     return pieces
-
-
-def _compare(
-    tensors: Sequence[Tensor], pieces: list[Piece], room: Tensor, ranks: Ranks
-) -> list[Piece]:
-    """Collective. Takes the owner from each piece that differs from the owner's on any rank."""
-    differences = []
-    for piece in pieces:
-        assert piece.owner is not None
-        own = _bytes(tensors, piece)
-        if piece.owner == ranks.rank:
-            ranks.broadcast(own, piece.owner)
-            differences.append(own.new_zeros(()))
-        else:
-            ranks.broadcast(theirs := room[: len(own)], piece.owner)
-            differences.append(theirs.bitwise_xor_(own).amax())
-    differ = ranks.sum(torch.stack(differences).float()).tolist()
-    return [p._replace(owner=None) if d else p for p, d in zip(pieces, differ, strict=True)]
 
 
 def _bytes(tensors: Sequence[Tensor], piece: Piece) -> Tensor:

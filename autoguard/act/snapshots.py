@@ -1,11 +1,7 @@
-"""The snapshots' tensors. Which snapshots to keep is the policy's business.
-
-Every copy has landed when its method returns, so nothing that the user's code does next can race
-with it.
-"""
+"""The snapshots' tensors. Which snapshots to keep is the policy's business."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,12 +11,15 @@ import torch
 from torch import Tensor
 
 from autoguard import upstream
-from autoguard.act import memory, replicas
+from autoguard.act import replicas
+from autoguard.act.copies import Copier, Copy, sample_of
+from autoguard.act.device import Device
 from autoguard.act.interrupts import see_through
 from autoguard.act.state import Part, TrainingState
-from autoguard.act.tree import Outline, size_of
-from autoguard.measure.gradients import by_kind, parameters_of
-from autoguard.measure.ranks import Ranks
+from autoguard.act.tree import Outline
+from autoguard.measure.gradients import parameters_of
+from autoguard.measure.meter import Scalar
+from autoguard.measure.ranks import Ranks, is_collective_failure
 from autoguard.measure.shards import is_sharded
 from autoguard.record.text import describe_error
 
@@ -30,18 +29,21 @@ T = TypeVar("T")
 
 
 @dataclass
-class Copy:
-    """One part of the state. `tensors` are this rank's share."""
+class Assumed:
+    """What was taken for granted of a snapshot, so that the host need not wait to find it out.
 
-    outline: Outline
-    tensors: list[Tensor]
-    division: replicas.Division = field(default_factory=replicas.Division)
-    on_gpu: bool = False
-    successor: "Copy | None" = None  # memory that is claimed for the part's next, larger copy
+    Attributes:
+        failed: Above zero if it has turned out wrong on this rank.
+        checksum: This rank's terms for `Replicas.agree`.
+        at_rest: The parts that are being copied beside the training.
+        marks: Their count of writes, and a sample of them, when that began.
+    """
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(size_of, self.tensors)) + (self.successor.nbytes if self.successor else 0)
+    key: int
+    failed: Scalar = 0.0
+    checksum: list[Tensor] = field(default_factory=list)
+    at_rest: list[Part] = field(default_factory=list)
+    marks: tuple[int, Tensor] | None = None
 
 
 Snapshot = dict[str, Copy]
@@ -63,6 +65,7 @@ class Snapshots:
     `reserve`, `restore`, `borrow`, `exchange` and `assemble` are collective. No others are.
 
     Attributes:
+        assumed: Of a snapshot that awaits `confirm`.
         lost: The snapshots that this rank could not take, by key, each with the cause.
     """
 
@@ -73,23 +76,28 @@ class Snapshots:
         budget: int,
         warn: Callable[[str], None],
         ranks: Ranks | None = None,
+        device: Device | None = None,
     ) -> None:
         self.placement = placement
         self.budget = budget
         self.lost: dict[int, str] = {}
-        device = next((w.device for w in state.weights if w.is_cuda), None)
-        self.gpu = None if device is None else memory.Gpu(device)
+        self.assumed: Assumed | None = None
+        places = sorted((weight.device for weight in state.weights), key=lambda d: d.type != "cuda")
+        self._device = device or Device(places[0] if places else torch.device("cpu"))
+        self._copier = Copier(self._device)
         self._state = state
         self._warn = warn
         self._warned: set[str] = set()
         self._ranks = ranks or Ranks.alone()
         params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
         self._divides = replicas.are_worth_dividing(params, self._ranks)
+        self._replicas = replicas.Replicas(self._ranks)
         self._held: dict[int, Snapshot] = {}
         self._spare: list[Snapshot] = []
-        self._unfinished: int | None = None
+        self._unfinished: tuple[int, bool] | None = None  # a key, and whether it may be staged
         self._assembled: tuple[int | None, dict[str, Any] | None] = None, None
         self._size = 0  # bytes of one snapshot, as `reserve` found it
+        self._span = 0  # the same on the device, with padding
         self._process = os.getpid()
 
     @property
@@ -99,9 +107,18 @@ class Snapshots:
     def holds(self, key: int) -> bool:
         return key in self._held and key not in self.lost
 
-    def take(self, key: int) -> None:
-        """`finish` adds the parts that the user's loop updates after the step."""
+    def take(self, key: int, on_probation: bool = False, stage: bool = True) -> None:
+        """`finish` adds the parts that the user's loop updates after the step.
+
+        Args:
+            key: Its name.
+            on_probation: Nothing will need it before `confirm`, so it may rest on assumptions.
+            stage: It is to replace whichever snapshot is in the device's buffer.
+        """
         self.finish()
+        if self.assumed is not None and self.assumed.key in self._held:
+            self.lost[self.assumed.key] = INTERRUPTED
+        self.assumed = Assumed(key) if on_probation else None
         with suppress(Exception):  # the other ranks are waiting
             self.give_way()
         self.lost[key] = INTERRUPTED
@@ -109,18 +126,48 @@ class Snapshots:
         parts = self._state.parts
         self._held[key] = {name: copy for name, copy in slot.items() if name in parts}
         del slot  # so that a copy that no longer fits can be freed
-        self._unfinished = key
-        self._fill(key, {k: part for k, part in parts.items() if not part.late}, self._divides)
+        self._unfinished = key, stage
+        # The weights first, as they alone can be saved from a device that is lost.
+        early = sorted((k for k in parts if not parts[k].late), key=lambda k: parts[k].at_rest)
+        self._fill(key, {name: parts[name] for name in early}, self._divides, stage, anew=stage)
 
     def finish(self) -> None:
         """Call it before the state changes again."""
         if self._process != os.getpid():  # a fork does not inherit the snapshots' memory
             self.lost |= dict.fromkeys(self._held, "the process was forked")
             self._held, self._spare, self._process = {}, [], os.getpid()
-        if self._unfinished in self._held:
+            self._copier = Copier(self._device)
+        if self._unfinished is None:
+            return
+        (key, stage), assumed = self._unfinished, self.assumed
+        self._device.fence()
+        if assumed and (then := assumed.marks):
+            now, assumed.marks, assumed.failed = self._marks(assumed.at_rest), None, 1.0
+            if now[0] == then[0] and now[1].shape == then[1].shape:
+                assumed.failed = (now[1] != then[1]).any().float()
+        if key in self._held:
             late = {name: part for name, part in self._state.parts.items() if part.late}
-            self._fill(self._unfinished, late)
+            self._fill(key, late, stage=stage)
         self._unfinished = None
+
+    def doubts(self) -> list[Scalar]:
+        """For the step's one read, to be summed over the ranks. Each has as many."""
+        if self.assumed is None:
+            return []
+        return [self.assumed.failed, *(self.assumed.checksum or [0.0] * 2 * replicas.DIGITS)]
+
+    def confirm(self, sums: Sequence[float], wanted: Collection[int]) -> None:
+        """Collective. A snapshot whose assumptions have failed is taken again, with none."""
+        assumed, self.assumed = self.assumed, None
+        failed = assumed is not None and (sums[0] or not self._replicas.agree(sums[1:]))
+        if assumed and failed and assumed.key in wanted:
+            self.take(assumed.key)
+            self.finish()
+
+    def drain(self) -> None:
+        """Call it once in each step, after that step's read."""
+        if not self._copier.is_idle:
+            self._copier.drain()
 
     def backfill(self) -> None:
         """Adds parts that are new to the state, with their values from the start where known."""
@@ -146,7 +193,7 @@ class Snapshots:
         if not self.holds(key) or any(copy.division.pieces for copy in self._held[key].values()):
             return None
         return {
-            name: copy.outline.filled([tensor.to("cpu", copy=True) for tensor in copy.tensors])
+            name: copy.outline.filled(self._copier.on_host(copy))
             for name, copy in self._held[key].items()
         }
 
@@ -165,9 +212,8 @@ class Snapshots:
         with suppress(KeyError, MemoryError):
             whole, snapshot = self._on_all_ranks(prepare), self._held[key]
             for name in sorted(snapshot):
-                snapshot[name].division.collect(
-                    snapshot[name].tensors, whole.get(name), self._ranks
-                )
+                share = self._copier.readable(snapshot[name])
+                snapshot[name].division.collect(share, whole.get(name), self._ranks)
             trees = {name: snapshot[name].outline.filled(whole[name]) for name in whole}
             self._assembled = key, trees or None
 
@@ -188,7 +234,8 @@ class Snapshots:
         self.finish()
         live, _ = self._views(self._state.parts, self._divides)
         self._size = sum(copy.nbytes for copy in live.values())
-        if self._wants_gpu:
+        self._span = sum(self._copier.span(copy.tensors) for copy in live.values())
+        if self._device.is_apart and self.placement == "cuda":
             return  # the run's peak is known only when a forward pass has run beside that state
         with suppress(MemoryError):
             for _ in range(slots - len(self._held) - len(self._spare)):
@@ -203,9 +250,15 @@ class Snapshots:
 
     def describe(self, slots: int) -> str:
         """For the line at start-up. Call it after `reserve`."""
-        where = "in host memory" if self.gpu is None else "in pinned host memory"
-        if self.gpu is not None and self._wants_gpu:
-            where = f"on {self.gpu.device} while it has room"
+        where, device = "in host memory", self._device.device
+        if self._device.is_apart:
+            fits = self._span <= self._device.room(self._taken())
+            where = {
+                "auto": f"in pinned host memory, the newest also on {device} while it has room",
+                "cuda": f"on {device} while it has room, and then in pinned host memory",
+            }.get(self.placement if fits else "", "in pinned host memory")
+            if not fits and self.placement != "cpu":
+                where += f" ({device} has no room to spare)"
         if self._ranks.size > 1:
             where += f" on each of {self._ranks.size} ranks"
         count = min(slots, self.budget // max(self._size, 1))
@@ -224,17 +277,17 @@ class Snapshots:
 
         With no key they are the live ones, and free to be moved.
 
-        Meanwhile those wait on the host. If it has no room for them, every rank raises
-        MemoryError with nothing changed.
+        Meanwhile those wait on the device if it has room, or else on the host. If that has none
+        either, every rank raises MemoryError with nothing changed.
         """
         parts = self._state.trained_parts()
-        with self._set_aside(key, parts) as (aside, old):
-            live = self._targets(aside, parts)
+        with self._set_aside(key, parts, briefly=True) as (aside, old):
             try:
                 self._write(old)
                 yield
             finally:
-                self._write(live)
+                # Looked up anew, as cuDNN's RNNs move their weights in a forward pass.
+                see_through(lambda: self._write(self._targets(aside, parts)), self._divides)
 
     def exchange(self, key: int) -> None:
         """Swaps the live state with the snapshot's. A second call swaps them back.
@@ -258,36 +311,44 @@ class Snapshots:
         for name, part in self._state.model_parts().items():
             if (copy := self._held[key].get(name)) is None:
                 continue
-            if copy.on_gpu or copy.division.pieces:
+            if not self._copier.has_landed(copy) or copy.division.pieces:
                 return {}
             for live, index in copy.outline.places(part.get()):
                 found[id(live)] = copy.tensors[index].clone()
         return found
 
-    def give_way(self) -> None:
-        """Moves the snapshots from the GPU to the host if the run's peak has come too near."""
-        if self.gpu is None or not self._wants_gpu:
-            return
-        if (taken := self._gpu_bytes()) and self.gpu.spare(taken) < 0:
-            self.placement = "cpu"
-            self._warn_once("the run needs the GPU's memory, so the snapshots move to the host")
-            self.release_spare()
-            for key, snapshot in list(self._held.items()):
-                try:
-                    snapshot.update(self._save({k: c for k, c in snapshot.items() if c.on_gpu}, {}))
-                except MemoryError as error:
-                    self.lost[key] = str(error)
-                    del self._held[key]
+    def free_buffer(self) -> None:
+        """Until the next snapshot, which looks at the run's peak again."""
+        if self._copier.buffer is not None:
+            self._device.room(self._taken())
+            self._copier.resize(0)
 
-    @property
-    def _wants_gpu(self) -> bool:
-        return self.gpu is not None and self.placement == "cuda"
+    def give_way(self) -> None:
+        """Gives the device's memory back if the run has come to need more."""
+        if not (taken := self._taken()) or taken <= self._device.room(taken):
+            return
+        self._copier.resize(0)
+        self._spare = [slot for slot in self._spare if not any(c.on_device for c in slot.values())]
+        for key, snapshot in list(self._held.items()):
+            try:
+                snapshot.update(self._save({k: c for k, c in snapshot.items() if c.on_device}, {}))
+            except MemoryError as error:
+                self.lost[key] = str(error)
+                del self._held[key]
 
     def _copies(self) -> Iterator[Copy]:
         return (copy for slot in (*self._held.values(), *self._spare) for copy in slot.values())
 
-    def _gpu_bytes(self) -> int:
-        return sum(copy.nbytes for copy in self._copies() if copy.on_gpu)
+    def _taken(self) -> int:
+        """Bytes of the device's memory."""
+        flats = [self._copier.buffer, *(copy.flat for copy in self._copies() if copy.on_device)]
+        return sum(len(flat) for flat in flats if flat is not None)
+
+    def _marks(self, parts: list[Part]) -> tuple[int, Tensor]:
+        """A write through `.data` is not counted, so it takes a sample too."""
+        tensors = Outline.of([part.get() for part in parts])[1]
+        writes = upstream.total_version([value for _, _, value in self._state.optimizer_tensors()])
+        return writes, sample_of(list(filter(self._device.holds, tensors)))
 
     def _all_parts(self) -> dict[str, Part]:
         # A forward pass may have moved the model's buffers since they were last saved.
@@ -313,7 +374,9 @@ class Snapshots:
                 raise (KeyError if missing else MemoryError)(f"rank {rank}: {text}")
         return result
 
-    def _views(self, parts: Mapping[str, Part], divide: bool) -> tuple[Snapshot, str | None]:
+    def _views(
+        self, parts: Mapping[str, Part], divide: bool, assumed: Assumed | None = None
+    ) -> tuple[Snapshot, str | None]:
         """The parts as copies whose tensors are still the live ones; or none, and the cause."""
         live, failure = {}, None
         for name, part in parts.items():
@@ -324,7 +387,13 @@ class Snapshots:
                 break
         if divide:
             early = {k: c.tensors for k, c in live.items() if not parts[k].late}
-            for name, division in replicas.divide(early, self._ranks).items():
+            if assumed is None:
+                divisions = self._replicas.divide(early)
+            elif not failure and (found := self._replicas.assume(early)):
+                divisions, assumed.checksum = found
+            else:
+                assumed.failed, live, divisions = 1.0, {}, {}
+            for name, division in divisions.items():
                 share = division.share(live[name].tensors, self._ranks.rank)
                 live[name] = Copy(live[name].outline, share, division)
         if carried := {kind for copy in live.values() for kind in copy.outline.carried}:
@@ -332,18 +401,38 @@ class Snapshots:
             self._warn_once(f"state of type {kinds} cannot be copied, so it will not roll back")
         return live, failure
 
-    def _fill(self, key: int, parts: Mapping[str, Part], divide: bool = False) -> None:
-        """Copies these parts into a snapshot, which is lost unless that succeeds."""
+    def _fill(
+        self,
+        key: int,
+        parts: Mapping[str, Part],
+        divide: bool = False,
+        stage: bool = False,
+        anew: bool = False,
+    ) -> None:
+        """Copies these parts into a snapshot, which is lost unless that succeeds.
+
+        With `anew`, the device's buffer is first emptied for it.
+        """
+        assumed = self.assumed if anew else None
 
         def fill() -> None:
-            (live, failure), slot = self._views(parts, divide), self._held[key]
-            if failure or not self._make_room(live, slot):
-                self.lost[key] = failure or OVER_BUDGET
-                return
+            slot = self._held[key]
             try:
-                self._save(live, slot, may_use_gpu=True)
+                live, failure = self._views(parts, divide, assumed)
+                if failure or not self._make_room(live, slot):
+                    self.lost[key] = failure or OVER_BUDGET
+                    return
+                if anew:
+                    self._empty_buffer(live)
+                at_rest = [name for name in live if assumed and parts[name].at_rest]
+                self._save(live, slot, self._may_keep_on_device, stage, at_rest)
+                if assumed and (flying := [k for k in at_rest if slot[k].landing is not None]):
+                    assumed.at_rest = [parts[name] for name in flying]
+                    assumed.marks = self._marks(assumed.at_rest)
                 del self.lost[key]
             except Exception as error:
+                if is_collective_failure(error):
+                    raise
                 self.lost[key] = f"copying it raised {describe_error(error)}"
 
         self.lost[key] = INTERRUPTED
@@ -352,6 +441,21 @@ class Snapshots:
         finally:
             if key in self.lost:
                 del self._held[key]
+
+    def _empty_buffer(self, live: Snapshot) -> None:
+        """It grows with the state, and is taken only once the run has shown its peak."""
+        held = (item for slot in self._held.values() for item in slot.items())
+        sizes = {name: len(copy.flat) for name, copy in held if copy.flat is not None}
+        size = sum((sizes | {k: self._copier.span(c.tensors) for k, c in live.items()}).values())
+        wanted = self.placement == "auto" and self._size and self._device.is_apart
+        fits = wanted and size <= self._device.room(self._taken())
+        self._copier.resize(size if fits else 0)
+
+    def _may_keep_on_device(self, copy: Copy) -> bool:
+        if not (self.placement == "cuda" and self._size and self._device.is_apart):
+            return False  # before `reserve` the run's peak is not known
+        taken = self._taken()
+        return taken + self._copier.span(copy.tensors) <= self._device.room(taken)
 
     def _make_room(self, live: Snapshot, slot: Snapshot) -> bool:
         growth = sum(c.nbytes - (slot[k].nbytes if k in slot else 0) for k, c in live.items())
@@ -363,16 +467,23 @@ class Snapshots:
 
     @contextmanager
     def _set_aside(
-        self, key: int | None, parts: Mapping[str, Part]
+        self, key: int | None, parts: Mapping[str, Part], briefly: bool = False
     ) -> Iterator[tuple[Snapshot, list[Target]]]:
         """A passing copy of the live parts, and where the snapshot's are to be written.
 
-        The copy lies in a spare snapshot's memory if there is one, and otherwise past the budget.
+        On the host, the copy lies in a spare snapshot's memory if there is one, and otherwise past
+        the budget. `briefly` says that the run does not go on meanwhile.
         """
         self.finish()
         self._state.drop_derived_weights()
-        live, failure = self._views(parts, self._divides)
-        had_spare = bool(self._spare)
+        near, size = False, 0
+        if briefly and self.placement != "cpu" and self._device.is_apart:
+            live, failure = self._views(parts, False)
+            size = sum(self._copier.span(copy.tensors) for copy in live.values())
+            near = all(self._ranks.gather(size <= self._device.room_in_a_step(self._taken())))
+        if not near:
+            live, failure = self._views(parts, self._divides)
+        had_spare = bool(self._spare) and not near
         slot = self._spare.pop() if had_spare else {}
         aside: Snapshot = {}
 
@@ -380,40 +491,42 @@ class Snapshots:
             snapshot = {} if key is None else self._whole(key)
             if failure:
                 raise MemoryError(f"the live state cannot be set aside: {failure}")
-            self._save(live, slot)
+            if briefly:
+                self._copier.fetch([snapshot[name] for name in parts if name in snapshot])
+            self._save(live, slot, lambda _: near)
             aside.update({name: slot.pop(name) for name in live})
             return self._targets(snapshot, parts)
 
         try:
             yield aside, self._on_all_ranks(prepare)
         finally:
+            if near:  # so that this is not taken for the run's own peak
+                self._device.room(self._taken() + size)
             if had_spare:
                 self._spare.append({**slot, **aside})
             if self.nbytes > self.budget:
                 self.release_spare()
 
-    def _save(self, live: Snapshot, slot: Snapshot, may_use_gpu: bool = False) -> Snapshot:
+    @torch.inference_mode(False)
+    def _save(
+        self,
+        live: Snapshot,
+        slot: Snapshot,
+        on_device: Callable[[Copy], bool] = lambda _: False,
+        stage: bool = False,
+        at_rest: Collection[str] = (),
+    ) -> Snapshot:
         """Copies into `slot`, in its own memory where that fits. Raises MemoryError."""
         for name, source in live.items():
             if name in slot:
                 slot[name] = slot[name].successor or slot[name]
-            if name not in slot or not _alike(slot[name].tensors, source.tensors):
+            if name not in slot or not self._copier.fits(slot[name], source.tensors):
                 slot.pop(name, None)  # freed before its successor is made
-                slot[name] = self._allocate(source, may_use_gpu)
+                slot[name] = self._copier.allocate(source, on_device(source))
             copy = slot[name]
             copy.outline, copy.division = source.outline, source.division
-            self._copy(copy.tensors, source.tensors)
+            self._copier.write(copy, source.tensors, stage, name in at_rest)
         return slot
-
-    @torch.inference_mode(False)
-    def _allocate(self, like: Copy, may_use_gpu: bool) -> Copy:
-        # Before `reserve` the run's peak is not known.
-        if self.gpu is not None and self._wants_gpu and may_use_gpu and self._size:
-            if like.nbytes <= self.gpu.spare(self._gpu_bytes()):
-                with suppress(torch.cuda.OutOfMemoryError):
-                    return Copy(like.outline, self.gpu.allocate(like.tensors), on_gpu=True)
-            self._warn_once("the GPU has no room for more snapshots, so they go to host memory")
-        return Copy(like.outline, memory.on_host(like.tensors))
 
     @torch.inference_mode(False)
     def _targets(self, snapshot: Snapshot, parts: Mapping[str, Part]) -> list[Target]:
@@ -433,35 +546,19 @@ class Snapshots:
             # The collectives first, as a `put` may run the user's code, and raise.
             for _, copy, _, tensors in divided:
                 with copy.division.gathering(tensors, self._ranks) as share:
-                    self._copy(share, copy.tensors)
+                    self._copier.read(copy, share)
             for part, copy, tree, tensors in targets:
                 if not copy.division.pieces:
-                    self._copy(tensors, copy.tensors)
+                    self._copier.read(copy, tensors)
                 if part.put is not None:
                     part.put(tree)
 
         see_through(write, collective=bool(divided))
 
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
-        try:
-            for kind in by_kind(sources):
-                pairs = [targets[i] for i in kind], [sources[i] for i in kind]
-                upstream.foreach_copy(*pairs, non_blocking=self.gpu is not None)
-        finally:
-            if self.gpu is not None:
-                self.gpu.wait([*targets, *sources])
-
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             self._warn(message)
-
-
-def _alike(targets: list[Tensor], sources: list[Tensor]) -> bool:
-    return len(targets) == len(sources) and all(
-        a.shape == b.shape and a.dtype == b.dtype and not (a.is_sparse or b.is_sparse)
-        for a, b in zip(targets, sources, strict=True)
-    )
 
 
 def _in_units(size: int) -> str:

@@ -37,12 +37,14 @@ class Part:
         put: Installs a restored tree; None where restoring in place is enough.
         in_place: Whether the live tensors may be written to directly.
         late: The user's loop updates it after `step`, so it is copied at the next step.
+        at_rest: Only an update writes to it, so it can be copied until the next one.
     """
 
     get: Callable[[], Any]
     put: Callable[[Any], Any] | None = None
     in_place: bool = True
     late: bool = False
+    at_rest: bool = False
 
 
 class TrainingState:
@@ -64,7 +66,7 @@ class TrainingState:
         index = len(self.optimizers)
         self.optimizers.append(optimizer)
         self.parts[f"optimizer {index}"] = Part(
-            partial(_get_optimizer, optimizer), partial(_put_optimizer, optimizer)
+            partial(_get_optimizer, optimizer), partial(_put_optimizer, optimizer), at_rest=True
         )
         if model is not None and all(model is not known for known in self.models):
             self.models.append(model)

@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from autoguard import upstream
 from autoguard.act.state import plain_name
 from autoguard.diagnose.ranges import Range, ranges_of, read, tensors_in
+from autoguard.measure.shards import is_capturing
 
 MAX_EVENTS = 50_000  # bounds the memory when forward passes go on without a step
 MAX_OPERATIONS = 2_000  # between two events; bounds the cost of a long loop
@@ -89,7 +90,7 @@ class Hook:
         self.ran = False
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or self._method is None:
+        if torch.compiler.is_compiling() or self._method is None or is_capturing():
             return None
         self.ran = True
         method = self._method()

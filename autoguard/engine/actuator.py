@@ -30,6 +30,7 @@ class Actuator:
     Attributes:
         stale: The optimizers whose coming gradient may be from weights that have been replaced.
         lent: The snapshot that stands in for the live state, inside `trusted_state`.
+        has_evaluated: A trainer's validation has run, and so shown its peak of memory.
         due: A snapshot that waits until every optimizer of its step has had its turn.
     """
 
@@ -58,6 +59,7 @@ class Actuator:
         self._before_update = Snapshots(state, "cuda", sys.maxsize, self._warn)
         self._not_updated = set(range(len(state.optimizers)))
         self._updates = 0
+        self.has_evaluated = False
 
     # Comparing.
 
@@ -97,7 +99,7 @@ class Actuator:
 
     def before_update(self, plan: Plan, now: Measured, history: SnapshotHistory) -> None:
         if plan.restore is None and plan.base is not None:
-            self.snapshot(plan.base, history.keys())
+            self.snapshot(plan.base, history)
             plan.base = None
         if plan.clip is not None and plan.update:
             # Measured anew, as the user's own clipping may have been tighter.
@@ -130,6 +132,7 @@ class Actuator:
             self._attempt(Task.BUFFERS, self._state.buffers.save)
             if plan.snapshot is not None:
                 self._monitor.note_snapshot(plan.snapshot, now)
+        self._attempt(Task.SNAPSHOTS, self.store.drain)
         if seen.step % GIVE_WAY_EVERY == 0:
             self._attempt(Task.SNAPSHOTS, self.store.give_way)
 
@@ -161,10 +164,11 @@ class Actuator:
 
     # Snapshots.
 
-    def move_snapshots(self, plan: Plan, keep: Collection[int], now: Measured | None) -> None:
+    def move_snapshots(self, plan: Plan, history: SnapshotHistory, now: Measured | None) -> None:
         """`now` is the step, if it is in one."""
         if plan.stash is not None:
-            self.snapshot(plan.stash, {*keep, plan.restore or LIVE})
+            self.store.keep({*history.keys(), plan.restore or LIVE})
+            self.store.take(plan.stash, stage=False)  # the buffer may hold what is to be restored
             if any(self._ranks.gather(plan.stash in self.store.lost)) and plan.is_test:
                 plan.restore = None  # a mere test is not worth the live weights
             plan.stash = None
@@ -177,12 +181,12 @@ class Actuator:
         if now is not None and now.members[1:]:
             self.due, plan.snapshot = plan.snapshot, None
         for key in filter(None, (plan.base, plan.snapshot)):
-            self.snapshot(key, keep)
+            self.snapshot(key, history)
 
-    def snapshot(self, key: int, keep: Collection[int]) -> None:
+    def snapshot(self, key: int, history: SnapshotHistory) -> None:
         """One that fails is listed as lost, so that it is never trusted."""
-        self.store.keep(keep)
-        self.store.take(key)
+        self.store.keep(history.keys())
+        self.store.take(key, on_probation=all(key != each.key for each in history.usable()))
 
     def exchange(self, key: int | None) -> None:
         """Makes this snapshot the state, and keeps the live one until it is called with None."""

@@ -115,6 +115,9 @@ class Controller:
             self.actuator.comparison.watchers.append(self.ids)
             if self.config.recompute and (message := startup.recompiles_to_compare(state)):
                 self.recorder.warn_once("torch.compile", message)
+            if self.config.recompute and (message := startup.cannot_repeat(state)):
+                self.actuator.comparison.possible = False
+                self.recorder.warn_once("cuDNN", message)
             for model in state.models if ranks.size == 1 else ():
                 if not isinstance(model, torch.jit.ScriptModule):
                     self.save_hooks.enter_context(

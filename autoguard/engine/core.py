@@ -22,8 +22,9 @@ from autoguard.config import GuardConfig
 from autoguard.decide.policy import Policy
 from autoguard.engine import custody, errors, startup
 from autoguard.engine.controller import Controller
-from autoguard.engine.resilience import Task
+from autoguard.engine.resilience import Task, is_device_assert
 from autoguard.engine.step import Stepper
+from autoguard.measure.shards import is_capturing
 from autoguard.record.recorder import Recorder
 from autoguard.record.types import Decision
 from autoguard.record.writer import LogWriter
@@ -292,6 +293,8 @@ class Engine:
         Raises:
             TrainingDiverged: On every rank.
         """
+        if is_capturing():
+            startup.refuse(startup.CAPTURED)
         if not self.replaying:
             self._stepper.run(index, update, scaling)
 
@@ -306,6 +309,14 @@ class Engine:
     def ensure_finite(self) -> bool:
         """Rolls back now if the state is non-finite. Returns whether it did."""
         return self._control.ensure_finite()
+
+    def before_evaluation(self) -> None:
+        """The first may need more of the device's memory than the training has shown."""
+        control = self._control
+        self.ensure_finite()
+        if (actuator := control.actuator) is not None and not actuator.has_evaluated:
+            actuator.has_evaluated = True
+            control.attempt(Task.SNAPSHOTS, actuator.store.free_buffer)
 
     @contextmanager
     def trusted_state(self) -> Iterator[None]:
@@ -333,11 +344,19 @@ class Engine:
     def settle(self) -> None:
         """At the end of a run: rolls back what is not finite, or is proven to be damaged."""
         control = self._control
-        if control.first_step is not None and not control.busy:
+        if control.first_step is None or control.busy:
+            return
+        try:
             with control.at_work():
                 custody.catch_up(control)
             self.ensure_finite()
             control.between_steps(Policy.finish, custody.is_touched(control))
+        except RuntimeError as error:
+            # This is often called in a `finally`, and must not bury the error that came first.
+            if not is_device_assert(error):
+                raise
+            self.warn_once("the device is lost", errors.LOST_DEVICE)
+            self.finish("interrupted")
 
     def finish(self, outcome: str = "finished") -> None:
         """Writes the summary and removes the hooks. Not collective. A later step starts anew."""

@@ -56,7 +56,7 @@ def catch_up(control: "Controller") -> None:
         _sparing_edits(control, partial(actuator.exchange, None))
     due, actuator.due = actuator.due, None
     if due is not None:
-        actuator.snapshot(due, control.policy.history.keys())
+        actuator.snapshot(due, control.policy.history)
     control.attempt(Task.SNAPSHOTS, actuator.store.finish)
 
 
@@ -66,7 +66,7 @@ def move_snapshots(
     """Collective. A rollback spares an edit, unless that is what did the damage."""
     if (actuator := control.actuator) is None:
         return
-    move = partial(actuator.move_snapshots, plan, control.policy.history.keys(), now)
+    move = partial(actuator.move_snapshots, plan, control.policy.history, now)
     if plan.restore is None:
         move()
     elif plan.rolls_back and (corrupt or control.monitor.edits.is_small):

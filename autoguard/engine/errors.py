@@ -65,14 +65,18 @@ def _explain_before_it_rises(control: Controller, error: Exception, fault: Fault
 
 def explain_lost_device(control: Controller, error: BaseException) -> None:
     """After a device-side assert only the host can be read, so a snapshot's weights are saved."""
-    words, path, best = LOST_DEVICE, None, control.policy.history.best()
-    if control.actuator is not None and best is not None:
-        values = control.attempt(Task.SNAPSHOTS, control.actuator.store.model_on_host, best.key)
-        if values and (path := control.salvage(control.step, None).write_weights(values)):
-            words += (
-                f"\nThe checkpoint holds only the trained weights and buffers, from step "
-                f'{best.step}: use model.load_state_dict(torch.load(path)["model"], strict=False).'
-            )
+    words, path, history = LOST_DEVICE, None, control.policy.history
+    # The best may still have been on its way to the host.
+    for each in filter(None, (history.best(), *reversed(history.usable()))):
+        store = control.actuator and control.actuator.store
+        if store and (values := control.attempt(Task.SNAPSHOTS, store.model_on_host, each.key)):
+            if path := control.salvage(control.step, None).write_weights(values):
+                words += (
+                    f"\nThe checkpoint holds only the trained weights and buffers, from step "
+                    f'{each.step}: use model.load_state_dict(torch.load(path)["model"], '
+                    "strict=False)."
+                )
+            break
     stopping.add_note(error, control.step, words, (path, None))
 
 

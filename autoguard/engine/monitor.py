@@ -50,6 +50,7 @@ class Measured:
         passes: The backward passes, on average.
         edit_sizes: What `Edits.look` gave.
         pruned: A pruning mask was added or replaced since the last step.
+        doubts: The sums of those of the snapshots.
         fault: Where a non-finite value was born, if that was seen.
     """
 
@@ -62,6 +63,7 @@ class Measured:
     passes: float
     edit_sizes: list[float]
     pruned: bool
+    doubts: list[float]
     fault: Fault | None = None
 
 
@@ -132,7 +134,12 @@ class Monitor:
         return agree(self._attempt(Task.AUDIT, self.inspector.audit.find, cause), self.meter.ranks)
 
     def measure(
-        self, step: int, team: list[int], scaling: Scaling, wants: tuple[bool, bool, bool]
+        self,
+        step: int,
+        team: list[int],
+        scaling: Scaling,
+        wants: tuple[bool, bool, bool],
+        doubts: list[Scalar],
     ) -> Measured:
         """A healthy step's one collective and one host read. The team's leader comes first.
 
@@ -140,7 +147,9 @@ class Monitor:
         """
         (can_compare, has_news, moves_due), meter, state = wants, self.meter, self._state
         members = self._members([state.optimizers[index] for index in team], scaling)
-        grown = any(state.has_grown(i, parameters_of(state.optimizers[i])) for i in team)
+        grown = state.has_grown(team[0], members[0][0]) or any(
+            state.has_grown(index, parameters_of(state.optimizers[index])) for index in team[1:]
+        )
         given, kept = len(meter.losses), len(self.window.recomputes)
         totals: list[Scalar] = [grown, not (can_compare and kept), kept < given, given]
         totals += [self.backward.passes, bool(self._attempt(Task.EDITS, self.edits.pruned))]
@@ -156,7 +165,8 @@ class Monitor:
             moves = self._attempt(Task.UPDATES, self.movement.measure, self.edits.sampled[1])
             totals += [*(moves or ()), *[0.0] * len(groups)][: len(groups)]  # alike on all ranks
         has_news = has_news or bool(self._optional.failures) or self.inspector.has_news
-        reading = meter.read(norm, rates, scaling.scale, has_news, totals)
+        reading = meter.read(norm, rates, scaling.scale, has_news, doubts + totals)
+        sums, reading.totals = reading.totals[: len(doubts)], reading.totals[len(doubts) :]
         regrouped, lacking, in_part, micro_batches, passes, pruned, *rest = reading.totals
         (*edit_sizes, unclipped), ranks = rest[:4], meter.ranks.size
         left = reading.grad_norm or math.nan
@@ -170,7 +180,7 @@ class Monitor:
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
         params = [param for own, _ in members for param in own]
         counts = micro_batches / ranks, bool(in_part), passes / ranks
-        return Measured(seen, reading, params, members, *counts, edit_sizes, bool(pruned))
+        return Measured(seen, reading, params, members, *counts, edit_sizes, bool(pruned), sums)
 
     def check(self, now: Measured) -> list[Alert]:
         """Collective. The faults that no bad step would show."""

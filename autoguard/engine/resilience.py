@@ -1,12 +1,12 @@
 """The guard's own errors do not end the run."""
 
 import logging
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
+from autoguard.measure.ranks import is_collective_failure
 from autoguard.record.text import describe_error
 
 logger = logging.getLogger("autoguard")
@@ -86,9 +86,7 @@ class OptionalWork:
 
 def is_fatal(error: BaseException) -> bool:
     """A device or a process group that has failed stays so, and the error is not the guard's."""
-    frames = traceback.walk_tb(error.__traceback__)
-    in_collective = any("c10d" in frame.f_globals.get("__name__", "") for frame, _ in frames)
-    return in_collective or is_device_assert(error)
+    return is_collective_failure(error) or is_device_assert(error)
 
 
 def is_device_assert(error: BaseException) -> bool:

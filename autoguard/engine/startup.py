@@ -19,6 +19,10 @@ NEWER_TORCH = "2.6"  # it made FSDP2 public, and added `torch.compiler.set_stanc
 DEEPSPEED = "DeepSpeed, which steps inside its own engine"
 XLA = "XLA, where reading the norm at each step would break the lazy graph"
 IN_BACKWARD = "an optimizer that steps during backward, before the whole gradient can be checked"
+CAPTURED = (
+    "a step inside a CUDA graph, whose replays run no Python: capture only the forward and "
+    "backward passes, and call step() after each replay"
+)
 PIPELINE = "pipeline stages, or other ranks that hold different parameters"
 UNEVEN = "DDP's join(), as a rank that runs out of data would leave the others waiting"
 
@@ -53,6 +57,25 @@ def recompiles_to_compare(state: TrainingState) -> str | None:
         f"before torch {NEWER_TORCH}, the first evaluation of a batch on older weights compiles "
         "the model once more; GuardConfig(recompute=False) does without it"
     )
+
+
+def cannot_repeat(state: TrainingState) -> str | None:
+    """A warning, if evaluating a batch again would change the run.
+
+    cuDNN's RNNs draw their dropout from a state of their own. Each pass moves it on, no call reads
+    it, and setting torch's generator seeds it anew.
+    """
+    rnns = (m for model in state.models for m in model.modules() if isinstance(m, torch.nn.RNNBase))
+    if not any(m.dropout and m.num_layers > 1 and _runs_on_cudnn(m) for m in rnns):
+        return None
+    return (
+        "the dropout inside an RNN cannot be repeated, so no batch is evaluated again, and only "
+        "the loss is left to go by; nn.Dropout between one-layer RNNs avoids that"
+    )
+
+
+def _runs_on_cudnn(module: torch.nn.Module) -> bool:
+    return torch.backends.cudnn.enabled and any(param.is_cuda for param in module.parameters())
 
 
 def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:

@@ -79,17 +79,20 @@ class Stepper:
                 raise
         startup.check_even(control.replicated)
         custody.catch_up(control)
-        can_compare = lost = False
+        can_compare, lost, doubts = False, False, []
         if (actuator := control.actuator) is not None:
             can_compare, lost = actuator.can_compare, bool(actuator.store.lost)
+            doubts = actuator.store.doubts()
             if control.policy.audit_due and not monitor.meter.screened_update:
                 monitor.screen_state()
         if control.bad_ids is not None:
             monitor.meter.state_screen = math.nan
         now = monitor.measure(
-            control.step, team, scaling, (can_compare, lost, control.policy.moves_due)
+            control.step, team, scaling, (can_compare, lost, control.policy.moves_due), doubts
         )
         now.seen.remaining = control.remaining
+        if doubts and actuator is not None:
+            actuator.store.confirm(now.doubts, control.policy.history.keys())
         if now.reading.has_news:
             control.share_setbacks()
         edited = custody.take_in_edits(control, now.edit_sizes)

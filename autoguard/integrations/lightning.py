@@ -174,7 +174,7 @@ class AutoGuard(GuardCallback, Callback):
                 sink.log_metrics({**self._engine.metrics(), **marks}, step=axis)
 
     def on_validation_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._engine.ensure_finite()
+        self._engine.before_evaluation()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._finish()

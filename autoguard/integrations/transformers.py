@@ -93,7 +93,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         self._patch(trainer, "compute_loss", partial(self._compute_loss, trainer))
         self._patch(trainer.accelerator, "backward", partial(preceded_by, self._hold_interrupts))
         self._patch(trainer, "log", self._log)
-        self._patch(trainer, "evaluate", partial(preceded_by, engine.ensure_finite))
+        self._patch(trainer, "evaluate", partial(preceded_by, engine.before_evaluation))
         self._patch(trainer, "save_model", partial(preceded_by, engine.before_lone_save))
         self._patch(trainer, upstream.BETWEEN_STEPS, self._ending_on_error)
         self._patch(trainer.callback_handler, "on_train_end", partial(preceded_by, finish))

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.measure.gradients import parameters_of
-from autoguard.measure.shards import is_plain, local
+from autoguard.measure.shards import is_capturing, is_plain, local
 
 VALUES = 256  # of each gradient that is noted
 PROPORTIONAL_WITHIN = 0.02  # a clip by norm keeps the direction, but for bf16's rounding
@@ -110,7 +110,7 @@ class _Hook:
 
     @torch.compiler.disable
     def __call__(self, _: Tensor) -> None:
-        if (watch := self._watch()) is not None:
+        if (watch := self._watch()) is not None and not is_capturing():
             watch.during_pass()
 
 

@@ -74,7 +74,13 @@ class Edits:
         self._trained.take()
         if self._slots:
             self._still.take()
-        return [self._trained.distance(), self._trained.distance(back=1), self._still.distance()]
+        written = self._trained.distance()
+        may_matter = isinstance(written, Tensor) or written
+        return [
+            written,
+            self._trained.distance(back=1) if may_matter else 0.0,
+            self._still.distance(),
+        ]
 
     def find(self, sizes: Sequence[float], routine: bool) -> list[Tensor]:
         """What the user has edited on this rank."""

@@ -19,6 +19,7 @@ from autoguard.measure.shards import is_plain, plain
 
 WHOLE = 2**12  # elements, up to which a tensor is small
 LEAST_STRIDE = 7  # elements; a denser sample would cost as much as reading the tensor
+MOST_VALUES = 2**18  # of one tensor, such as a flat shard of billions
 ROUNDING = 1e-6  # relative; what a swap of weights and its inverse may leave behind
 FOR_NON_FINITE = 1e15  # so that an infinite mask is equal to itself, and a distance is finite
 DTYPES = {torch.float32, torch.float64, *gradients.HALVES, torch.bool, torch.uint8}
@@ -38,6 +39,7 @@ class Fingerprint:
         """`tensors` gives the same number at each call, though a buffer may be a new object."""
         self._tensors = tensors
         self._addresses: list[int] | None = None
+        self._plain = False
         self._samples = [self._sample()] * 3
 
     def take(self, replace_last: bool = False) -> None:
@@ -55,6 +57,9 @@ class Fingerprint:
         if old.places is not new.places and old.places != new.places:
             return FOR_NON_FINITE
         if old is new or not new.places:
+            return 0.0
+        at_hand = old.values.is_cpu and new.values.is_cpu  # so a look costs no wait
+        if at_hand and old.versions == new.versions and torch.equal(old.values, new.values):
             return 0.0
         size = torch.dist(old.values.to(new.values.device), new.values)
         return size + 1 / FOR_NON_FINITE if self._counted(old, new) else size
@@ -96,15 +101,14 @@ class Fingerprint:
         }
         return moved & self._large if 2 * len(moved) < len(new.versions) else set()
 
-    @torch.no_grad()
     def _sample(self) -> Sample:
-        """No view is kept, as it would keep the memory of a model that has been moved."""
         tensors = self._tensors()
-        parts = upstream.local_parts(tensors)
+        parts = tensors if self._plain else upstream.local_parts(tensors)
         if (addresses := list(map(Tensor.data_ptr, parts))) != self._addresses:
+            self._plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
             self._lay_out(parts)
             self._addresses = addresses
-        kinds = [torch.cat([read(parts[i]) for i, read in kind]).float() for kind in self._kinds]
+        kinds = [self._join(views).float() for views in self._kept or self._views(parts)]
         values = kinds[0] if len(kinds) == 1 else torch.zeros(0)
         if len(kinds) > 1:
             device = next((kind.device for kind in kinds if not kind.is_cpu), "cpu")
@@ -112,6 +116,14 @@ class Fingerprint:
         values.nan_to_num_(FOR_NON_FINITE, FOR_NON_FINITE, -FOR_NON_FINITE)
         versions = list(map(upstream.version, tensors)) if self._large else []
         return Sample(values, self._places, versions)
+
+    def _join(self, views: list[Tensor]) -> Tensor:
+        """One strided view would make a CPU copy each of them the slow way."""
+        return torch.cat(list(map(Tensor.contiguous, views)) if self._kept else views)
+
+    @torch.no_grad()
+    def _views(self, parts: list[Tensor]) -> list[list[Tensor]]:
+        return [[read(parts[index]) for index, read in kind] for kind in self._kinds]
 
     def _lay_out(self, parts: list[Tensor]) -> None:
         views = list(map(_view, parts))
@@ -124,6 +136,9 @@ class Fingerprint:
             self._kinds.append([(index, _reader(parts[index], views[index])) for index in indices])
             for index in indices:
                 self._places[index] = slice(start, start := start + len(views[index]))
+        # On a device, a view would keep the memory of a model that has been moved away.
+        keeps = all(part.is_cpu for part in parts)
+        self._kept = [[views[index] for index, _ in kind] for kind in self._kinds if keeps]
 
 
 def _reader(part: Tensor, view: Tensor) -> Callable[[Tensor], Tensor]:
@@ -146,5 +161,5 @@ def _view(values: Tensor) -> Tensor:
         return torch.zeros(0)
     # One less than a row, so that the sample wanders over the columns too.
     row = size // len(values) if values.ndim > 1 else math.isqrt(WHOLE)
-    stride = 1 if size <= WHOLE else max(row - 1, LEAST_STRIDE)
+    stride = 1 if size <= WHOLE else max(row - 1, LEAST_STRIDE, size // MOST_VALUES)
     return values.as_strided((-(-size // stride),), (stride,))

@@ -1,6 +1,7 @@
 """The collectives. Every method here must be called by all ranks together."""
 
 import socket
+import traceback
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -64,6 +65,11 @@ class Ranks:
     def __reduce__(self) -> tuple[Any, ...]:
         # A process group cannot be copied.
         return Ranks, ()
+
+
+def is_collective_failure(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any("c10d" in frame.f_globals.get("__name__", "") for frame, _ in frames)
 
 
 def _usable_device(backends: str, wanted: torch.device) -> torch.device:

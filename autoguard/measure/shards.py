@@ -25,6 +25,11 @@ def instances(kind: Any) -> list[Any]:
     return [found for found in gc.get_objects() if issubclass(type(found), kind)] if kind else []
 
 
+def is_capturing() -> bool:
+    """A CUDA graph is being recorded, so no tensor has its values yet, and none may be read."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 

@@ -115,7 +115,7 @@ def _what_to_try(setback: Setback, points: list[Point]) -> Iterator[Decision]:
         step=step,
         action="rollback",
         reason=reason,
-        message=f"{setback.sign}, so the live guard would have tried going back to step {sound.step}",
+        message=f"{setback.sign}, so the guard would have tried going back to step {sound.step}",
         evidence={"to_step": sound.step, "discarded_steps": step - sound.step},
         applied=False,
     )

@@ -4,11 +4,11 @@ import math
 from functools import cache
 
 import torch
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from benchmarks.rescue.workloads.data import ALPHABET, Batch, Dataset, digits, split
+from benchmarks.rescue.workloads.data import ALPHABET, Dataset, digits, split
 from benchmarks.rescue.workloads.events import Event
 from benchmarks.rescue.workloads.models import CLASSES, HEADS, PIXELS, Block
 from benchmarks.rescue.workloads.tasks import cross_entropy, gaussian_nll

@@ -1,11 +1,12 @@
 """The command line."""
 
 import argparse
+from importlib.util import find_spec
 
 import torch
 
 from benchmarks.overhead import details, host_memory, launches
-from benchmarks.overhead.contenders import CONTENDERS
+from benchmarks.overhead.contenders import CONTENDERS, PACKAGES
 from benchmarks.overhead.models import MODELS
 from benchmarks.overhead.timing import time_contenders
 
@@ -28,6 +29,9 @@ def main() -> None:
     if "long-run" in args.details:  # first, while the peak memory is still its own
         print(details.long_run(), flush=True)
     names = list(dict.fromkeys(["floor", *args.contenders]))
+    for name in [name for name in names if name in PACKAGES and not find_spec(PACKAGES[name])]:
+        print(f"{name} is not installed, and is left out")
+        names.remove(name)
     for name in args.models:
         model = MODELS[name]()
         timing = time_contenders(model, names, args.device, args.steps, BATCH_SHAPES[args.device])

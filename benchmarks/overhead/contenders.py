@@ -27,6 +27,12 @@ def floor(model: nn.Module, optimizer: Optimizer) -> Step:
     return step
 
 
+def no_read(model: nn.Module, optimizer: Optimizer) -> Step:
+    """The floor, but the host never looks. On a GPU, the gap is what one read costs."""
+    params = list(model.parameters())
+    return lambda _: (torch.nn.utils.get_total_norm([p.grad for p in params]), optimizer.step())
+
+
 def clip_and_skip(model: nn.Module, optimizer: Optimizer) -> Step:
     def step(_: Tensor) -> None:
         if math.isfinite(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()):
@@ -54,4 +60,5 @@ def autoguard(model: nn.Module, optimizer: Optimizer) -> Step:
     return lambda loss: guarded.step(loss=loss)
 
 
-CONTENDERS = {f.__name__: f for f in (floor, clip_and_skip, zclip, arc, autoguard)}
+CONTENDERS = {f.__name__: f for f in (floor, no_read, clip_and_skip, zclip, arc, autoguard)}
+PACKAGES = {"zclip": "zclip", "arc": "arc"}  # what the peers need

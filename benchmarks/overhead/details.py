@@ -29,7 +29,7 @@ def snapshot_against_copy(name: str, device: str) -> str:
     state.scan()
     store = Snapshots(state, "auto", 2**60, print)
     live = [w.data for w in state.weights] + [value for _, _, value in state.optimizer_tensors()]
-    copies = memory.on_host(live)
+    copies = memory.carve(memory.on_host(memory.span(live), torch.device(device)), live)
 
     def take() -> None:
         store.keep(())

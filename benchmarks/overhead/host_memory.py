@@ -1,9 +1,13 @@
-"""The host memory that snapshots take under DDP, as the system sees it, with gloo on CPUs."""
+"""Under DDP, with gloo on CPUs: the host memory that snapshots take, and the bytes they send."""
 
 import os
+import pickle
 import socket
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -32,18 +36,19 @@ def _rank(rank: int, ranks: int, name: str, folder: Path) -> None:
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     _growth("50k")  # loads the guard's code
-    grown, state = _growth(name)
+    grown, state, sent = _growth(name)
     dist.all_reduce(total := torch.tensor(grown))
     if rank == 0:
         (folder / "result").write_text(
             f"{name} under DDP, {ranks} on one host: the guard takes {total / 2**20:.0f} MiB in "
-            f"all, or {total / state:.1f} times the weights and moments"
+            f"all, or {total / state:.1f} times the weights and moments; in {STEPS} steps, "
+            f"with three snapshots, a rank sent {sent:,} bytes, or {sent / state:.4%} of that state"
         )
     dist.destroy_process_group()
 
 
-def _growth(name: str) -> tuple[int, int]:
-    """Bytes: what guarding adds to this process, and the size of the training state."""
+def _growth(name: str) -> tuple[int, int, int]:
+    """Bytes: what guarding adds to this process, the training state, and what the guard sends."""
     model = DistributedDataParallel(MODELS[name]())
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
 
@@ -57,8 +62,17 @@ def _growth(name: str) -> tuple[int, int]:
         optimizer.step()
     before = psutil.Process().memory_info().rss
     guarded = GuardedOptimizer(optimizer, model)
-    for _ in range(STEPS):
-        guarded.step(loss=backward())
+    sent = sum(_bytes_sent(partial(guarded.step, loss=backward())) for _ in range(STEPS))
     grown = psutil.Process().memory_info().rss - before
     guarded.close()
-    return grown, 3 * sum(param.nbytes for param in model.parameters())
+    return grown, 3 * sum(param.nbytes for param in model.parameters()), sent
+
+
+def _bytes_sent(step: Callable[[], object]) -> int:
+    names = ("all_reduce", "broadcast", "all_gather_object")
+    spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in names}
+    with mock.patch.multiple(dist, **spies):
+        step()
+    objects = [pickle.dumps(call.args[1]) for call in spies.pop("all_gather_object").call_args_list]
+    tensors = [call.args[0] for spy in spies.values() for call in spy.call_args_list]
+    return sum(map(len, objects)) + sum(tensor.nbytes for tensor in tensors)

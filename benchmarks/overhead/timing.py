@@ -14,6 +14,7 @@ from benchmarks.overhead.contenders import CONTENDERS, unguarded
 from benchmarks.overhead.models import VOCABULARY
 
 WARM_UP = 10  # steps that are not timed: imports, and claiming memory
+GPU_TURN = 10  # steps with no wait between them, so that the host can run ahead
 RATE = 1e-5  # low enough that every run is healthy
 
 
@@ -52,18 +53,19 @@ class Runner:
             self.optimizer.register_step_pre_hook(lambda *_: self._mark(-1))
             self.optimizer.register_step_post_hook(lambda *_: self._mark(+1))
 
-    def run(self, ids: torch.Tensor) -> None:
-        """Times the whole step and, on a CPU, the contender's own part of it."""
-        self.optimizer.zero_grad()
-        started = self.clock()
-        with torch.autocast("cuda", torch.bfloat16, enabled=self.device != "cpu"):
-            loss = self.model(ids)
-        loss.backward()
-        called, self._update = self.clock() if self.device == "cpu" else started, 0.0
-        self.step(loss)
+    def run(self, batches: list[torch.Tensor]) -> None:
+        """Times the whole turn and, on a CPU, the contender's own part of its one step."""
+        started, self._update = self.clock(), 0.0
+        for ids in batches:
+            self.optimizer.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, enabled=self.device != "cpu"):
+                loss = self.model(ids)
+            loss.backward()
+            called = self.clock() if self.device == "cpu" else started
+            self.step(loss)
         ended = self.clock()
-        self.whole.append(ended - started)
-        self.seconds.append(ended - called - self._update)
+        self.whole.append((ended - started) / len(batches))
+        self.seconds.append((ended - called - self._update) / len(batches))
 
     def _mark(self, sign: int) -> None:
         self._update += sign * self.clock()
@@ -74,15 +76,17 @@ def time_contenders(
 ) -> Timing:
     """On a CPU, a contender's own calls are timed, less the update inside them.
 
-    On a GPU whole steps are, less an unguarded one's: a sync costs most in what it delays.
+    On a GPU whole steps are, less those of an unguarded loop that never reads: a wait costs most
+    in what it delays.
     """
     runners = {name: Runner(name, model, device) for name in ("none", *names)}
-    for step_number in range(WARM_UP + steps):
+    turn = 1 if device == "cpu" else GPU_TURN
+    for step_number in range(0, WARM_UP + steps, turn):
         if step_number == WARM_UP:
             gc.collect()  # the imports have made one due, and it would fall on anybody's turn
-        ids = torch.randint(VOCABULARY, shape, device=device)
+        batches = [torch.randint(VOCABULARY, shape, device=device) for _ in range(turn)]
         for runner in runners.values():
-            runner.run(ids)
-    means = {name: fmean(runner.seconds[WARM_UP:]) for name, runner in runners.items()}
-    step = fmean(runners["none"].whole[WARM_UP:])
+            runner.run(batches)
+    means = {name: fmean(runner.seconds[WARM_UP // turn :]) for name, runner in runners.items()}
+    step = fmean(runners["none"].whole[WARM_UP // turn :])
     return Timing({name: means[name] - means["none"] for name in names}, step)

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-import torch
 
 from autoguard.act import memory
 from autoguard.act.memory import GIB
@@ -83,9 +82,9 @@ def test_a_block_takes_its_own_size_is_not_forked_and_is_given_back():
     def resident():
         return psutil.Process().memory_info().rss
 
-    memory.on_host([torch.empty(1)])[0].fill_(1)
+    memory.on_host(1).fill_(1)
     before = resident()
-    (tensor,) = memory.on_host([torch.empty(33 * MIB, dtype=torch.uint8)])
+    tensor = memory.on_host(33 * MIB)
     view = tensor.fill_(1).numpy()
     assert resident() - before == pytest.approx(33 * MIB, rel=0.1)
     if (child := os.fork()) == 0:
@@ -93,8 +92,3 @@ def test_a_block_takes_its_own_size_is_not_forked_and_is_given_back():
     assert os.waitpid(child, 0)[1] == 0
     del tensor, view
     assert resident() - before < 3 * MIB
-
-
-@pytest.mark.parametrize(("free", "peak", "spare"), [(50, 50, 35), (50, 90, -5), (10, 50, -5)])
-def test_spare_gpu_memory_allows_for_the_peak_and_for_other_processes(free, peak, spare):
-    assert memory.spare_bytes(total=100, free=free, reserved=50, peak=peak) == spare

@@ -12,7 +12,6 @@ from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.measure import gradients
-from tests.act.late_gpu import LateGpu
 from tests.helpers import (
     actions,
     clone,
@@ -29,12 +28,11 @@ from tests.helpers import (
 SNAPSHOT = 3 * 4 * (32 + 8) + 8 + 72  # bytes: weights and two moments, two steps, buffers
 
 
-def make_store(model, optimizer, budget=2**30, gpu=None, placement="auto"):
+def make_store(model, optimizer, budget=2**30):
     training, warnings = TrainingState(), []
     training.add(optimizer, model)
     training.scan()
-    store = Snapshots(training, placement, budget, warnings.append)
-    store.gpu = gpu
+    store = Snapshots(training, "auto", budget, warnings.append)
     store.take(1)
     store.finish()
     return store, warnings
@@ -54,56 +52,6 @@ def test_frozen_weights_are_not_copied_and_tied_ones_once():
     model[2].weight = model[1].weight
     store, _ = make_store(model, torch.optim.SGD(model.parameters(), 0.1))
     assert store.nbytes == 16 * 16 * 4
-
-
-@pytest.mark.parametrize("placement", ["auto", "cuda"])
-def test_no_copy_is_in_flight_when_the_users_code_runs(job, placement, monkeypatch):
-    gpu, saved = LateGpu(monkeypatch), state(*job)
-    store, _ = make_store(*job, gpu=gpu, placement=placement)
-    store.reserve(3)
-    store.take(2)
-    spoil(job[0])  # as an EMA's swap or a clamp would, before the next step
-    store.finish()
-    with store.borrow(2):
-        assert same(state(*job), saved)
-    store.exchange(2)
-    assert same(state(*job), saved)
-    spoil(job[0])
-    store.restore(1)
-    assert same(state(*job), saved)
-    assert gpu.landed and not gpu.queue
-
-
-def test_auto_takes_no_gpu_memory(job, monkeypatch):
-    store, _ = make_store(*job, gpu=(gpu := LateGpu(monkeypatch)))
-    store.reserve(3)
-    for key in range(2, 6):
-        store.take(key)
-    assert gpu.allocated == 0
-
-
-def test_snapshots_use_the_gpu_only_above_a_known_peak_and_leave_when_it_grows(job, monkeypatch):
-    gpu, saved = LateGpu(monkeypatch, room=SNAPSHOT), state(*job)
-    store, warnings = make_store(*job, gpu=gpu, placement="cuda")
-    store.reserve(3)
-    assert gpu.allocated == 0
-    store.take(2)
-    store.take(3)
-    assert (store._gpu_bytes(), len(warnings)) == (SNAPSHOT, 1)
-    gpu.room -= 1
-    store.give_way()
-    assert (store._gpu_bytes(), len(warnings)) == (0, 2)
-    for key in (2, 3):
-        spoil(job[0])
-        store.restore(key)
-        assert same(state(*job), saved)
-
-
-def test_a_failed_gpu_allocation_puts_the_snapshot_on_the_host(job, monkeypatch):
-    store, warnings = make_store(*job, gpu=LateGpu(monkeypatch, full=True), placement="cuda")
-    store.reserve(2)
-    store.take(2)
-    assert (store.holds(2), store.nbytes, len(warnings)) == (True, 2 * SNAPSHOT, 1)
 
 
 def interrupt(monkeypatch, calls):
@@ -166,8 +114,8 @@ def test_with_no_room_for_the_live_weights_nothing_is_lent(job, monkeypatch):
     assert same(state(*job), live)
 
 
-def no_host_memory(_, on_host=memory.on_host):
-    return on_host([torch.empty(2**60, dtype=torch.uint8, device="meta")])
+def no_host_memory(*_, on_host=memory.on_host):
+    return on_host(2**60)
 
 
 def test_state_that_cannot_be_copied_is_carried_along_with_one_notice(job):
@@ -246,7 +194,7 @@ def test_the_slots_are_reused_once_they_are_filled(monkeypatch):
     model, optimizer = guarded(snapshot_interval=10)
     train(model, optimizer, range(80))
     allocations = []
-    monkeypatch.setattr(memory, "on_host", allocations.append)
+    monkeypatch.setattr(memory, "on_host", lambda *size: allocations.append(size))
     keys = optimizer._engine._control.policy.history.keys()
     train(model, optimizer, range(80, 200))
     assert optimizer._engine._control.policy.history.keys() != keys

@@ -1,6 +1,8 @@
 """Snapshots on several ranks, without the rest of the guard."""
 
 import copy
+import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -149,7 +151,7 @@ def test_state_that_only_one_rank_has_stays_with_it_in_a_group_of_some_ranks():
 
 @on_ranks(2)
 def test_what_one_rank_lacks_raises_on_all_and_changes_nothing():
-    def no_room(_):
+    def no_room(*_):
         raise MemoryError
 
     job = Replica()
@@ -194,3 +196,79 @@ def test_a_guard_under_ddp_shares_its_snapshots_and_rolls_back_exactly(damage):
     assert_same(net.state_dict(), past[rollbacks[0].evidence["to_step"]])
     whole = 3 * sum(param.nbytes for param in net.parameters())
     assert sum(gather(optimizer._engine._control.actuator.store.nbytes)) < 1.2 * 5 * whole
+
+
+class Traffic:
+    """Counts the bytes that this rank hands to collectives, and the calls that wait for objects."""
+
+    def __init__(self):
+        self.bytes = self.gathers = 0
+        for name in ("all_reduce", "broadcast", "all_gather_object"):
+            setattr(dist, name, partial(self._count, getattr(dist, name)))
+
+    def _count(self, real, *args, **kwargs):
+        self.gathers += not torch.is_tensor(args[0])
+        self.bytes += args[0].nbytes if torch.is_tensor(args[0]) else len(pickle.dumps(args[1]))
+        return real(*args, **kwargs)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for name in ("all_reduce", "broadcast", "all_gather_object"):
+            setattr(dist, name, getattr(dist, name).args[0])
+
+
+def guarded_replica():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    optimizer = GuardedOptimizer(torch.optim.AdamW(model.parameters(), 1e-4), model)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            (loss := model(torch.randn(64, 256)).square().mean()).backward()
+            optimizer.step(loss=loss)
+
+    return model, optimizer, train
+
+
+@on_ranks(2)
+def test_a_snapshot_sends_next_to_nothing_and_adds_no_wait():
+    model, optimizer, train = guarded_replica()
+    train(10)
+    with Traffic() as traffic:
+        train(60)  # three snapshots
+    state = 3 * sum(param.nbytes for param in model.parameters())
+    assert traffic.gathers == 0 and traffic.bytes < 0.01 * state
+    assert optimizer._engine._control.actuator.store.nbytes < 0.52 * 5 * state
+
+
+@pytest.mark.parametrize("change", ["two errors that cancel", "a sign", "new state"])
+@on_ranks(2)
+def test_replicas_that_have_parted_since_the_last_snapshot_get_their_own_state_back(change):
+    model, optimizer, train = guarded_replica()
+    train(31)
+    entries = optimizer.state[model[0].weight]
+
+    def part():
+        bits = entries["exp_avg_sq"].view(torch.int32)
+        if change == "two errors that cancel":
+            bits[-1, -1] += 1
+            bits[-1, -2] -= 1
+        elif change == "a sign":
+            entries["exp_avg"].neg_()
+        else:
+            entries["more"] = torch.randn(64, 64, generator=torch.Generator())
+
+    if dist.get_rank() == 0:
+        in_step(optimizer._inner, part)
+    train(1)
+    saved = copy.deepcopy([model.state_dict(), optimizer._inner.state_dict()["state"]])
+    train(12)
+    in_step(optimizer._inner, lambda: model[0].bias.fill_(torch.nan))
+    train(2)
+    assert [(d.action, d.evidence.get("to_step")) for d in optimizer.decisions] == [
+        ("rollback", 32)
+    ]
+    assert_same([model.state_dict(), optimizer._inner.state_dict()["state"]], saved)

@@ -16,10 +16,7 @@ from autoguard import GuardConfig, GuardedOptimizer
 from autoguard.act import memory
 from autoguard.measure.ranks import Ranks
 
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-]
+pytestmark = pytest.mark.cuda
 DEVICE = "cuda"
 WIDTH = 2048  # wide enough that a copy would still be running when the next step is queued
 STATE = 3 * 4 * WIDTH**2  # bytes, roughly
@@ -134,20 +131,21 @@ def test_host_memory_is_pinned_at_its_own_size_and_given_back():
         return psutil.Process().memory_info().rss
 
     like = torch.empty(2**28 + 2**20, dtype=torch.uint8, device=DEVICE)
-    memory.on_host([like[:1]])[0].copy_(like[:1])
+    memory.on_host(1, like.device).copy_(like[:1])
     before = resident()
-    (block,) = memory.on_host([like])
+    block = memory.on_host(like.nbytes, like.device)
     assert block.copy_(like).is_pinned()
     assert resident() - before == pytest.approx(like.nbytes, rel=0.1)
     del block
     assert resident() - before < 0.1 * like.nbytes
 
 
-def test_by_default_the_guard_keeps_no_state_on_the_gpu():
+def test_snapshots_on_the_host_and_their_comparisons_take_no_gpu_memory():
     def needs(guarded):
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        Run(guarded).train(40).train(10, shift=3.0)  # the shift sets off a comparison
+        run = Run(guarded, snapshot_device="cpu").train(40)
+        run.train(10, shift=3.0)  # the shift sets off a comparison
         return torch.cuda.max_memory_allocated()
 
     assert needs(guarded=False) > needs(guarded=True) - 0.2 * STATE
@@ -160,12 +158,16 @@ def test_snapshots_on_the_gpu_leave_room_for_the_next_forward_pass():
     assert_rolls_back_exactly(Run(snapshot_device="cuda").train(80))
 
 
-def test_snapshots_leave_the_gpu_when_the_peak_grows():
-    run = Run(snapshot_device="cuda").train(30)
-    held = torch.cuda.memory_allocated()
-    torch.empty(int(0.9 * torch.cuda.mem_get_info()[0]), dtype=torch.uint8, device=DEVICE)
-    assert run.train(10).store.placement == "cpu"
-    assert torch.cuda.memory_allocated() < held - STATE
+@pytest.mark.parametrize("placement", ["auto", "cuda"])
+def test_a_run_may_grow_all_at_once_and_the_snapshots_then_leave(placement):
+    limit_memory(limit := 24 * STATE)
+    run = Run(snapshot_device=placement).train(70)
+    taken = run.store._taken()
+    assert taken >= STATE
+    torch.cuda.empty_cache()
+    growth = int(0.85 * limit) - (torch.cuda.memory_reserved() - taken)
+    torch.empty(growth, dtype=torch.uint8, device=DEVICE)
+    assert run.train(10).store._taken() == 0
     assert_rolls_back_exactly(run)
 
 
@@ -206,12 +208,12 @@ def test_nccl_with_one_rank(backend, monkeypatch):
         dist.destroy_process_group()
 
 
-def test_a_healthy_step_waits_for_the_gpu_once_and_a_snapshot_a_few_times():
-    run = Run().train(140)
+def test_a_healthy_step_waits_for_the_gpu_once_even_if_it_takes_a_snapshot():
+    run = Run().train(110)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchroniz") as caught:
             run.train(40)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert 40 <= sum("synchroniz" in str(warning.message) for warning in caught) <= 50
+    assert sum("called a synchroniz" in str(warning.message) for warning in caught) == 40

@@ -1,0 +1,258 @@
+"""Snapshots on a stand-in GPU whose copies land late."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from autoguard import GuardConfig, GuardedOptimizer
+from autoguard.act import snapshots
+from autoguard.act.copies import DRAIN_STEPS
+from autoguard.act.state import TrainingState
+from tests.act.late_gpu import LateGpu
+from tests.act.test_snapshots import HostReads
+from tests.helpers import clone, first, in_step, same, state
+
+WEIGHTS = 4 * (64 * 64 + 64) * 2  # bytes
+STATE = 3 * WEIGHTS
+AMPLE, NONE = 2**30, 4 * STATE  # the device's memory
+
+
+class Job:
+    def __init__(self, monkeypatch, placement="auto", total=AMPLE):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-3)
+        self.gpu, self.placement = LateGpu(monkeypatch, total), placement
+        monkeypatch.setattr(snapshots, "Device", lambda _: self.gpu)
+
+    def with_store(self):
+        training = TrainingState()
+        training.add(self.optimizer, self.model)
+        training.scan()
+        self.store = snapshots.Snapshots(training, self.placement, 2**30, pytest.fail)
+        self.step()
+        self.store.reserve(2)
+        return self
+
+    def guarded(self):
+        config = GuardConfig(snapshot_device=self.placement)
+        self.inner, self.optimizer = (
+            self.optimizer,
+            GuardedOptimizer(self.optimizer, self.model, config),
+        )
+        return self
+
+    def step(self):
+        """In the engine's order. Returns whether a snapshot had to be taken again."""
+        self.optimizer.zero_grad()
+        self.model(torch.randn(8, 64)).square().mean().backward()
+        self.store.finish()
+        sums = [float(doubt) for doubt in self.store.doubts()]
+        self.store.confirm(sums, range(1000))
+        self.optimizer.step()
+        self.store.drain()
+        return any(sums)
+
+    def train(self, steps, shift=0.0):
+        for _ in range(steps):
+            x = torch.randn(256, 64)
+            loss_of = partial(self._loss, x, shift)
+            self.optimizer.zero_grad()
+            (loss := loss_of()).backward()
+            self.optimizer.step(loss=loss, recompute=loss_of)
+        return self
+
+    def _loss(self, x, shift):
+        return (self.model(x) - x / 2 - shift * torch.randn_like(x)).square().mean()
+
+    @property
+    def state(self):
+        return state(self.model, self.optimizer)
+
+    @property
+    def on_device(self):
+        store = getattr(self, "store", None) or self.optimizer._engine._control.actuator.store
+        return store._taken()
+
+
+OPERATIONS = ["step", "take", "stash", "scribble", "restore", "borrow", "exchange", "save", "drop"]
+OPERATIONS += ["step", "take", "land", "squeeze", "relax", "validate", "lose the device"]
+
+
+@pytest.mark.parametrize("total", [AMPLE, NONE])
+@pytest.mark.parametrize("placement", ["auto", "cpu", "cuda"])
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 3)), min_size=12, max_size=40)
+)
+def test_nothing_ever_sees_a_half_drained_snapshot(placement, total, operations):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        job = Job(monkeypatch, placement, total).with_store()
+        store, expected, newest = job.store, {}, 0
+        for operation, choice in [*operations, *(("restore", index) for index in range(4))]:
+            pending = store.assumed and store.assumed.key
+            keys = [key for key in expected if key != pending]
+            key = keys[choice % len(keys)] if keys else None
+            if operation == "step":
+                before = job.state
+                if job.step() and pending in expected:
+                    expected[pending] = before
+            elif operation in ("take", "stash"):
+                if pending:
+                    continue
+                store.take(newest := newest + 1, operation == "take", stage=operation == "take")
+                expected[newest] = job.state
+            elif operation == "scribble":  # between steps, as an average or a clamp would
+                job.model[0].weight.data.add_(1)
+                if choice == 0:
+                    job.optimizer.state[job.model[0].weight]["exp_avg"].data.zero_()
+            elif operation == "land":
+                job.gpu.catch_up()
+            elif operation in ("squeeze", "relax"):
+                job.gpu.total = NONE if operation == "squeeze" else AMPLE
+                store.give_way()
+            elif operation == "validate":
+                store.free_buffer()
+            elif key is not None:
+                check(job, operation, key, expected)
+            assert not store.lost
+
+
+def check(job, operation, key, expected):
+    store, live, old = job.store, job.state, expected[key]
+    if operation == "restore":
+        store.restore(key)
+        assert same(job.state, old)
+    elif operation == "borrow":
+        with store.borrow(key):
+            assert same(job.state, {**live, "model": old["model"]})
+        assert same(job.state, live)
+    elif operation == "exchange":
+        store.exchange(key)
+        assert same(job.state, old)
+        expected[key] = live
+    elif operation == "save":
+        trees = store.trees(key)
+        assert same(trees["weights 0"], list(old["model"].values()))
+        store.restore(key)
+        assert same(
+            list(trees["optimizer 0"][0]["state"].values()), list(job.optimizer.state.values())
+        )
+    elif operation == "drop":
+        del expected[key]
+        store.keep(expected)
+    elif values := store.model_on_host(key):
+        assert same(list(values.values()), list(old["model"].values()))
+
+
+def test_with_room_no_healthy_step_waits_but_for_its_one_read(monkeypatch):
+    job, reads, crossed = Job(monkeypatch).guarded().train(2), [], []
+    real = job.optimizer.step
+
+    def step(**given):
+        job.gpu.counts.clear()
+        with HostReads() as counted, pytest.MonkeyPatch.context() as patch:
+            patch.setattr(job.inner, "step", lambda: None)  # Adam's own reads are not the guard's
+            real(**given)
+        assert job.gpu.counts["waits"] == 0 and job.gpu.counts["launches"] <= 6
+        reads.append(counted.count)
+        crossed.append(job.gpu.counts["bytes over the bus"])
+
+    job.optimizer.step = step
+    job.train(90)
+    assert set(reads) == {1}
+    assert sum(crossed) == 3 * STATE and max(crossed) < 2 * STATE / DRAIN_STEPS
+
+
+def test_with_no_room_only_the_weights_hold_the_training_up(monkeypatch):
+    job = Job(monkeypatch, total=NONE).with_store()
+    queued = len(job.gpu.training.copies)
+    job.store.take(1, on_probation=True)
+    assert sum(target.nbytes for target, _ in job.gpu.training.copies[queued:]) == WEIGHTS
+    assert not job.step()
+    assert job.gpu.counts["waits"] == job.gpu.counts["allocated"] == 0
+
+
+@pytest.mark.parametrize("placement", ["auto", "cuda"])
+def test_a_comparison_and_a_rollback_from_the_device_move_nothing_over_the_bus(
+    monkeypatch, placement
+):
+    job = Job(monkeypatch, placement).with_store()
+    job.store.take(1)
+    old = job.state
+    job.step()
+    job.gpu.counts.clear()
+    with job.store.borrow(1):
+        assert same(job.state["model"], old["model"])
+    job.store.restore(1)
+    assert same(job.state, old)
+    assert job.gpu.counts["bytes over the bus"] == job.gpu.counts["waits"] == 0
+
+
+def test_older_weights_cross_the_bus_once_however_often_they_are_compared(monkeypatch):
+    job = Job(monkeypatch).with_store()
+    for key in (1, 2):
+        job.store.take(key)
+        for _ in range(DRAIN_STEPS):
+            job.step()
+    job.gpu.counts.clear()
+    for _ in range(5):
+        with job.store.borrow(1):
+            pass
+    assert job.gpu.counts["bytes over the bus"] == WEIGHTS
+
+
+@pytest.mark.parametrize("placement", ["auto", "cuda"])
+@pytest.mark.parametrize("sign", ["peak", "caught an error"])
+def test_the_device_is_used_only_after_a_peak_and_left_when_the_run_needs_it(
+    monkeypatch, placement, sign
+):
+    job = Job(monkeypatch, placement, 40 * STATE).guarded().train(15)
+    assert job.gpu.counts["allocated"] == 0
+    assert STATE <= job.train(60).on_device <= 5 * STATE
+    if sign == "peak":
+        job.gpu.peak = 39 * STATE + job.on_device
+    else:
+        job.gpu.stats["num_ooms"] = 1
+    assert job.train(8).on_device == 0
+    job.gpu.peak = 1  # the user resets the counter
+    assert job.train(64).on_device == 0
+
+
+@pytest.mark.parametrize(
+    "why", ["cpu", "refused", "more than an eighth", "over a quarter of the rest"]
+)
+def test_without_the_device_a_rollback_is_as_exact(monkeypatch, why):
+    job = Job(monkeypatch, "cpu" if why == "cpu" else "auto", 100 * STATE).guarded()
+    job.gpu.refuses = why == "refused"
+    job.gpu.total = 7 * STATE if why == "more than an eighth" else job.gpu.total
+    job.gpu.peak = 97 * STATE if why == "over a quarter of the rest" else 0
+    old = clone(job.train(32).state)
+    in_step(job.train(12).inner, lambda: job.model[0].bias.fill_(torch.nan))
+    assert first(job.train(2).optimizer, "rollback").evidence["to_step"] == 32
+    assert same(job.state, old) and job.on_device == 0
+
+
+def test_the_buffer_makes_way_for_the_first_validation_only(monkeypatch):
+    job = Job(monkeypatch).guarded().train(20)
+    for expected in (0, STATE):
+        job.optimizer._engine.before_evaluation()
+        assert job.on_device == expected
+        job.train(16)
+
+
+@pytest.mark.parametrize(
+    ("placement", "total", "words"),
+    [
+        ("auto", AMPLE, "pinned host memory, the newest also on cpu"),
+        ("auto", NONE, "pinned host memory (cpu has no room to spare)"),
+        ("cuda", AMPLE, "on cpu while it has room"),
+    ],
+)
+def test_the_line_at_start_up_says_where_they_live(monkeypatch, placement, total, words):
+    line = Job(monkeypatch, placement, total).with_store().store.describe(5)
+    assert "5 snapshots of 97.5 KiB each" in line and words in line
