@@ -359,6 +359,8 @@ class Policy:
             self._rate_sums, self._summed = [], 0
         if self._config.mode != "observe":
             return plan
+        if not plan.decisions:
+            return Plan()
         if any(decision.action in HEAVY for decision in plan.decisions):
             backoff, first = run.backoff, turn.recent.first
             turn.start_afresh(run.budgets.furthest)

@@ -108,7 +108,7 @@ class Fingerprint:
             self._plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
             self._lay_out(parts)
             self._addresses = addresses
-        kinds = [self._join(views).float() for views in self._kept or self._views(parts)]
+        kinds = [torch.cat(views).float() for views in self._kept or self._views(parts)]
         values = kinds[0] if len(kinds) == 1 else torch.zeros(0)
         if len(kinds) > 1:
             device = next((kind.device for kind in kinds if not kind.is_cpu), "cpu")
@@ -116,10 +116,6 @@ class Fingerprint:
         values.nan_to_num_(FOR_NON_FINITE, FOR_NON_FINITE, -FOR_NON_FINITE)
         versions = list(map(upstream.version, tensors)) if self._large else []
         return Sample(values, self._places, versions)
-
-    def _join(self, views: list[Tensor]) -> Tensor:
-        """One strided view would make a CPU copy each of them the slow way."""
-        return torch.cat(list(map(Tensor.contiguous, views)) if self._kept else views)
 
     @torch.no_grad()
     def _views(self, parts: list[Tensor]) -> list[list[Tensor]]:

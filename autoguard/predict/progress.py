@@ -68,7 +68,8 @@ class Progress:
         if block.age - self.since < t.FEW:  # most of it is from before the baseline
             return
         age, means = block.age - self.since, (block.loss, block.noise, block.norm, block.rate)
-        self.eras = extended(self.eras, Era(age - t.BLOCK, age, *means, block.move))
+        if block.age > 2 * t.BLOCK:  # an untrained model does alike on all batches, so it is quiet
+            self.eras = extended(self.eras, Era(age - t.BLOCK, age, *means, block.move))
         _, low, rate = self.lows[-1] if self.lows else (0, block.loss, 0.0)
         if block.loss <= low + block.noise / t.NOISES:
             self.best, self.proven_rate = block, max(self.proven_rate, block.rate)

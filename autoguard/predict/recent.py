@@ -47,7 +47,7 @@ class Recent:
         if loss is not None and not math.isfinite(loss):
             return Step.NON_FINITE if norm is None else Step.NAN_LOSS
         steep = norm is None or self._exceeds(norm, t.STEEP)
-        if steep and loss is not None and self.spans(loss) > caution * t.ABSURD:
+        if steep and loss is not None and self._is_beyond(loss, caution * t.ABSURD):
             return Step.ABSURD
         if seen.overflow:
             return Step.OVERFLOW
@@ -102,6 +102,11 @@ class Recent:
     @property
     def usual_norm(self) -> float:
         return max(self.peak, self._high_norm())
+
+    def _is_beyond(self, loss: float, spans: float) -> bool:
+        # A bound first, as it settles nearly every step with no sorting.
+        far = loss - min(self.losses[-t.BLOCK :], default=loss) > spans * abs(self.first or 0.0)
+        return far and self.spans(loss) > spans
 
     def _exceeds(self, norm: float, factor: float) -> bool:
         # The peak first, as it settles nearly every step with no sorting.

@@ -83,7 +83,7 @@ def time_contenders(
     turn = 1 if device == "cpu" else GPU_TURN
     for step_number in range(0, WARM_UP + steps, turn):
         if step_number == WARM_UP:
-            gc.collect()  # the imports have made one due, and it would fall on anybody's turn
+            gc.freeze()  # a full collection would fall on anybody's turn
         batches = [torch.randint(VOCABULARY, shape, device=device) for _ in range(turn)]
         for runner in runners.values():
             runner.run(batches)

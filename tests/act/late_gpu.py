@@ -80,7 +80,7 @@ class LateGpu(Device):
         return None if self.refuses else super().allocate(nbytes).fill_(255)
 
     def catch_up(self):
-        for stream in filter(None, (self._side, self.training)):
+        for stream in filter(None, (self.training, self._side)):
             stream.land_until(len(stream.copies))
 
     @contextmanager

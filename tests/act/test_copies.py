@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -85,7 +85,7 @@ OPERATIONS += ["step", "take", "land", "squeeze", "relax", "validate", "lose the
 
 @pytest.mark.parametrize("total", [AMPLE, NONE])
 @pytest.mark.parametrize("placement", ["auto", "cpu", "cuda"])
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(
     st.lists(st.tuples(st.sampled_from(OPERATIONS), st.integers(0, 3)), min_size=12, max_size=40)
 )
@@ -147,6 +147,20 @@ def check(job, operation, key, expected):
         store.keep(expected)
     elif values := store.model_on_host(key):
         assert same(list(values.values()), list(old["model"].values()))
+
+
+def test_the_drain_of_a_dropped_snapshot_never_lands_on_the_one_that_has_its_memory(monkeypatch):
+    job = Job(monkeypatch).with_store()
+    job.store.take(1)
+    job.step()
+    job.store.keep(())
+    job.store.take(2, stage=False)
+    saved = job.state
+    for _ in range(DRAIN_STEPS):
+        job.step()
+    job.gpu.catch_up()
+    job.store.restore(2)
+    assert same(job.state, saved)
 
 
 def test_with_room_no_healthy_step_waits_but_for_its_one_read(monkeypatch):
