@@ -8,13 +8,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # Where test-oldest and test-newest build their environments.
 ENVS ?= .envs
 
-.PHONY: demo test test-oldest test-newest test-cuda lint docs bench bench-overhead bench-cuda
+.PHONY: demo test test-oldest test-newest test-cuda test-deepspeed lint docs bench bench-overhead bench-cuda
 
 demo: .venv/.demo
 	$(BIN)/python examples/lightning_demo.py
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-deepspeed: .venv/.dev
+	$(BIN)/pytest -m "" tests/deepspeed
 
 test-oldest test-newest: test-%: $(ENVS)/%/.ready
 	$(ENVS)/$*/bin/python -m pytest -n 2 --dist worksteal

@@ -1,8 +1,7 @@
 """The loss's slope along the gradient, over the gradient's norm: 1 if that is the loss's own."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import cast
@@ -52,7 +51,8 @@ def measure(
     reach = max(min(change / true_norm, LONGEST * max(sizes)), max(SHORTEST, *floors) * max(sizes))
     shares: list[tuple[float, float]] = []
     sides = {
-        sign: partial(_moved, store, moving, sign * reach / norm, shares) for sign in (1, -1, 0)
+        sign: partial(store.borrow, None, partial(_move, moving, sign * reach / norm, shares))
+        for sign in (1, -1, 0)
     }
     if (found := losses(sides)) is None:
         return None
@@ -64,18 +64,13 @@ def measure(
     return (found[1] - found[-1]) / (2 * expected)
 
 
-@contextmanager
-def _moved(
-    store: Snapshots, params: list[Tensor], factor: float, shares: list[tuple[float, float]]
-) -> Iterator[None]:
+def _move(params: list[Tensor], factor: float, shares: list[tuple[float, float]]) -> None:
     """`shares` gets how much of the move the weights' own precision let through, and its whole."""
-    with store.borrow(None):
-        for param in params if factor else ():
-            weight, grad = local(param), local(cast(Tensor, param.grad))
-            if weight.dtype in gradients.HALVES and not grad.is_sparse:
-                before, step = weight.float(), factor * grad.float()
-                weight.copy_(before + step)
-                shares.append((float(((weight - before) * step).sum()), float(step.square().sum())))
-            else:
-                weight.add_(grad, alpha=factor)
-        yield
+    for param in params if factor else ():
+        weight, grad = local(param), local(cast(Tensor, param.grad))
+        if weight.dtype in gradients.HALVES and not grad.is_sparse:
+            before, step = weight.float(), factor * grad.float()
+            weight.copy_(before + step)
+            shares.append((float(((weight - before) * step).sum()), float(step.square().sum())))
+        else:
+            weight.add_(grad, alpha=factor)

@@ -272,10 +272,10 @@ class Snapshots:
         self._write(self._on_all_ranks(lambda: self._targets(self._whole(key), parts)))
 
     @contextmanager
-    def borrow(self, key: int | None) -> Iterator[None]:
+    def borrow(self, key: int | None, move: Callable[[], None] | None = None) -> Iterator[None]:
         """Inside, the trained weights are the snapshot's. Afterwards the live ones are back.
 
-        With no key they are the live ones, and free to be moved.
+        With no key they are the live ones, as `move` leaves them.
 
         Meanwhile those wait on the device if it has room, or else on the host. If that has none
         either, every rank raises MemoryError with nothing changed.
@@ -283,11 +283,13 @@ class Snapshots:
         parts = self._state.trained_parts()
         with self._set_aside(key, parts, briefly=True) as (aside, old):
             try:
+                if move is not None:
+                    move()
                 self._write(old)
                 yield
             finally:
                 # Looked up anew, as cuDNN's RNNs move their weights in a forward pass.
-                see_through(lambda: self._write(self._targets(aside, parts)), self._divides)
+                see_through(lambda: self._write(self._targets(aside, parts)), self._ranks.size > 1)
 
     def exchange(self, key: int) -> None:
         """Swaps the live state with the snapshot's. A second call swaps them back.
@@ -552,8 +554,9 @@ class Snapshots:
                     self._copier.read(copy, tensors)
                 if part.put is not None:
                     part.put(tree)
+            self._state.spread_weights()
 
-        see_through(write, collective=bool(divided))
+        see_through(write, collective=bool(divided or self._state.partitions))
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -28,6 +28,20 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+class Partitions(Optimizer):
+    """Stands for an optimizer that holds master weights, each rank a share, and feeds the model.
+
+    Attributes:
+        originals: The model's parameter for each share. A share has its `whole_shape`.
+    """
+
+    originals: dict[Tensor, Tensor]
+
+    def spread(self) -> None:
+        """Collective. Makes the model's weights from the shares."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Part:
     """A piece of the state.
@@ -115,7 +129,8 @@ class TrainingState:
         """A teacher is as large as its student. A frozen backbone is too large to copy on spec."""
         known = {id(weight) for weight in self.weights}
         frozen = [p for p in self.parameters() if id(p) not in known and shards.is_plain(p)]
-        if sum(map(size_of, frozen)) <= LARGEST_TEACHER * sum(map(size_of, self.weights)):
+        small = sum(map(size_of, frozen)) <= LARGEST_TEACHER * sum(map(size_of, self.weights))
+        if small and not self.partitions:
             self.first_values = {id(p): shards.plain(p).to("cpu", copy=True) for p in frozen}
 
     def parameters(self) -> list[Tensor]:
@@ -147,6 +162,15 @@ class TrainingState:
         shards.reshard([*self.models, *self._fsdp_units])
         torch.clear_autocast_cache()
 
+    @property
+    def partitions(self) -> list[Partitions]:
+        return [optimizer for optimizer in self.optimizers if isinstance(optimizer, Partitions)]
+
+    def spread_weights(self) -> None:
+        """Collective. Call it after a write to the trained weights."""
+        for optimizer in self.partitions:
+            optimizer.spread()
+
     def names(self) -> dict[int, str]:
         """A name for every parameter, by its id."""
         names = {
@@ -156,6 +180,8 @@ class TrainingState:
         }
         for model in self.models:
             names.update({id(param): plain_name(name) for name, param in model.named_parameters()})
+        for share, whole in (item for each in self.partitions for item in each.originals.items()):
+            names[id(share)] = names.get(id(whole), names[id(share)])
         return names
 
     def optimizer_tensors(self) -> Iterator[tuple[Tensor, str, Tensor]]:

@@ -126,7 +126,8 @@ class Actuator:
         """Or in its place."""
         seen = now.seen
         if not applied:
-            self.withhold(seen.optimizer)
+            if not (plan.left_to_scaler and self._state.partitions):  # ZeRO has yet to see it
+                self.withhold(seen.optimizer)
             self._attempt(Task.BUFFERS, self._put_back_buffers, seen.overflow)
         else:
             self._attempt(Task.BUFFERS, self._state.buffers.save)

@@ -86,6 +86,7 @@ def _sparing_edits(control: "Controller", restore: Callable[[], None]) -> None:
     restore()
     for tensor, values in kept:
         local(tensor).copy_(values)
+    control.state.spread_weights()
     edits.pending, edits.is_small = written, False
     if any(control.ranks.gather(bool(written))):
         control.attempt(Task.BUFFERS, control.state.buffers.save)
@@ -122,6 +123,7 @@ def pack(control: "Controller") -> dict[str, Any] | None:
     best = control.policy.worth_carrying()
     if (
         not best
+        or control.state.partitions
         or control.policy.run.edit_pending
         or not (trees := control.actuator.store.trees(best.key))
     ):

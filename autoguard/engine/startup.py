@@ -16,7 +16,10 @@ from autoguard.measure.ranks import Ranks
 NEWER_TORCH = "2.6"  # it made FSDP2 public, and added `torch.compiler.set_stance`
 
 # What the guard cannot protect. It says so, rather than leave a run unguarded in silence.
-DEEPSPEED = "DeepSpeed, which steps inside its own engine"
+DEEPSPEED = (
+    "DeepSpeed from inside its engine: call GuardedOptimizer(optimizer, engine) after "
+    "deepspeed.initialize() or accelerator.prepare()"
+)
 XLA = "XLA, where reading the norm at each step would break the lazy graph"
 IN_BACKWARD = "an optimizer that steps during backward, before the whole gradient can be checked"
 CAPTURED = (
@@ -27,15 +30,20 @@ PIPELINE = "pipeline stages, or other ranks that hold different parameters"
 UNEVEN = "DDP's join(), as a rank that runs out of data would leave the others waiting"
 
 
+class Unsupported(RuntimeError):
+    """It is raised before the step has changed anything."""
+
+
 def refuse(what: str) -> NoReturn:
-    raise RuntimeError(
+    raise Unsupported(
         f"autoguard cannot protect {what}. Remove the guard, or change the set-up: "
         "docs/support.md lists what works."
     )
 
 
 def check_supported(optimizer: Optimizer, model: Any) -> None:
-    if any(_is_deepspeed(kind.__module__) for p in (optimizer, model) for kind in type(p).__mro__):
+    kinds = (kind for part in (optimizer, model) for kind in type(part).__mro__)
+    if any(kind.__module__.startswith("deepspeed.runtime") for kind in kinds):
         refuse(DEEPSPEED)
     params = parameters_of(optimizer) if isinstance(optimizer, Optimizer) else []
     if any(param.device.type == "xla" for param in params):
@@ -43,7 +51,7 @@ def check_supported(optimizer: Optimizer, model: Any) -> None:
     if upstream.has_optimizer_in_backward(params):
         refuse(IN_BACKWARD)
     if torch.__version__ < NEWER_TORCH and any(map(shards.is_dtensor, params)):
-        raise RuntimeError(
+        raise Unsupported(
             f"to guard FSDP2 or tensor parallelism, autoguard needs torch {NEWER_TORCH} or later, "
             f"and this is {torch.__version__}. DDP and FSDP1 work with this one."
         )
@@ -83,7 +91,8 @@ def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:
     for optimizer in state.optimizers:
         check_supported(optimizer, None)  # the model may have been moved since
     # DeepSpeed can also take over an optimizer that is already guarded.
-    if any(_is_deepspeed(upstream.module_of(frame)) for frame in upstream.callers()):
+    inside = any(_is_deepspeed(upstream.module_of(frame)) for frame in upstream.callers())
+    if inside and not state.partitions:
         refuse(DEEPSPEED)
     if upstream.backward_pass() != -1:
         refuse(IN_BACKWARD)
@@ -95,7 +104,7 @@ def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:
         weakref.ref(ddp) for ddp in wrappers if not param_ids.isdisjoint(map(id, ddp.parameters()))
     ]
     check_even(own)
-    shapes = [tuple(param.shape) for param in params if not upstream.is_flat_shard(param)]
+    shapes = [tuple(param.shape) for param in params if not shards.is_share(param)]
     views = ranks.gather((shapes, _is_pipeline_stage(param_ids)))
     if any(other != shapes or is_stage for other, is_stage in views):
         refuse(PIPELINE)

@@ -16,6 +16,7 @@ from autoguard.act.state import Stateful, TrainingState
 from autoguard.config import GuardConfig, as_config
 from autoguard.engine.core import Engine
 from autoguard.integrations.closures import Closure, Closures, with_grad
+from autoguard.integrations.zero import Zero
 from autoguard.record.format import DEFAULT_NAME
 from autoguard.record.types import Decision
 
@@ -83,6 +84,7 @@ class GuardCallback(Guard):
         self._optimizers: list[Optimizer] = []
         self._stepped = self._closure_makes_gradient = False
         self._held: Held | None = None
+        self._zero: Zero | None = None
 
     @property
     def log_path(self) -> os.PathLike[str] | None:
@@ -96,11 +98,18 @@ class GuardCallback(Guard):
             super().register_state(name, obj)
 
     def _begin(
-        self, optimizers: Iterable[Optimizer], model: nn.Module, folder: str | None, scaler: Any
+        self,
+        optimizers: Iterable[Optimizer],
+        model: nn.Module,
+        folder: str | None,
+        scaler: Any,
+        deepspeed: Any = None,
     ) -> None:
+        """With the engine of `deepspeed`, the one optimizer is that engine's."""
         engine, optimizers = self._engine, list(optimizers)
         if any(isinstance(optimizer, Guard) for optimizer in optimizers):
             raise TypeError("the callback guards the run by itself: remove GuardedOptimizer")
+        zero = None if deepspeed is None else Zero(deepspeed)
         engine.release()
         if not self._chose_path:
             engine.log_to(os.path.join(folder, DEFAULT_NAME) if folder else None)
@@ -108,6 +117,11 @@ class GuardCallback(Guard):
             engine.register_state(name, extra)
         engine.use_scaler(scaler)
         self._patches, self._optimizers = ExitStack(), optimizers
+        if zero is not None:
+            self._zero = zero
+            engine.attach(zero, model)
+            self._patch(zero.zero, "step", self._zero_step)
+            return
         for optimizer in optimizers:
             engine.attach(optimizer, model)
             self._patch(optimizer, "step", partial(self._step, optimizer, Closures(optimizer)))
@@ -119,7 +133,7 @@ class GuardCallback(Guard):
         engine, patches = self._engine, self._patches
         if patches is None:
             return
-        self._patches, self._optimizers = None, []
+        self._patches, self._optimizers, self._zero = None, [], None
         try:
             if engine.alone and outcome != "finished":
                 with suppress(Exception):  # the first error is the one to rise
@@ -175,6 +189,12 @@ class GuardCallback(Guard):
         self._run(index, partial(original, **arguments, **kwargs))
         return result
 
+    def _zero_step(self, original: Method, closure: None = None) -> None:
+        if self._zero is None or self._index(self._optimizers[0]) is None:
+            return original()
+        with self._zero.stepping(original) as update:
+            self._run(0, update)
+
     def _scaler_step(self, original: Method, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """On an overflow the scaler never calls a plain optimizer, but the guard must see it."""
         self._stepped = False
@@ -185,7 +205,7 @@ class GuardCallback(Guard):
 
     @torch.compiler.disable
     def _run(self, index: int, update: Closure) -> None:
-        scaling = self._engine.scaling(self._optimizers[index], through_scaler=True)
+        scaling = self._engine.scaling(self._zero or self._optimizers[index], through_scaler=True)
         self._engine.run(index, update, scaling)
 
 

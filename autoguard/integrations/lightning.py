@@ -23,6 +23,7 @@ from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.config import GuardConfig
 from autoguard.engine import startup
 from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
+from autoguard.integrations.zero import is_engine
 from autoguard.record.types import Decision
 
 logger = logging.getLogger("autoguard")
@@ -75,8 +76,6 @@ class AutoGuard(GuardCallback, Callback):
         # A resume loads the state after this. `Tuner.lr_find` loaded it before, and is no resume.
         self._resumed = False
         kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
-        if stage == "fit" and "DeepSpeedStrategy" in kinds:
-            startup.refuse(startup.DEEPSPEED)
         if stage == "fit" and any("XLA" in kind for kind in kinds):
             startup.refuse(startup.XLA)
         if sum(isinstance(callback, AutoGuard) for callback in _callbacks(trainer)) > 1:
@@ -97,7 +96,8 @@ class AutoGuard(GuardCallback, Callback):
         if not self._resumed:
             engine.new_optimizers()
         scaler = getattr(plugin, "scaler", None)
-        self._begin(trainer.optimizers, pl_module, _log_folder(trainer), scaler)
+        deepspeed = trainer.model if is_engine(trainer.model) else None
+        self._begin(trainer.optimizers, pl_module, _log_folder(trainer), scaler, deepspeed)
         self._trainer, self._clips_by_hand = trainer, _may_clip_by_hand(pl_module)
         engine.save_stops_with(partial(_save_at_stop, trainer))
         self._patch(trainer.strategy, "training_step", partial(self._training_step, pl_module))
@@ -132,7 +132,7 @@ class AutoGuard(GuardCallback, Callback):
     def on_before_zero_grad(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if (index := self._index(upstream.unwrap(optimizer))) is not None:
+        if not self._zero and (index := self._index(upstream.unwrap(optimizer))) is not None:
             self._engine.gradients_cleared(index)
 
     def on_before_backward(
@@ -152,7 +152,7 @@ class AutoGuard(GuardCallback, Callback):
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
     ) -> None:
-        if self._clips_by_hand and (index := self._index(optimizer)) is not None:
+        if self._clips_by_hand and not self._zero and (index := self._index(optimizer)) is not None:
             self._engine.before_clipping(index, final=False)
 
     def on_train_batch_end(

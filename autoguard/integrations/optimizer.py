@@ -20,6 +20,7 @@ from autoguard.engine.checkpoint import StatefulFloat
 from autoguard.engine.core import Engine
 from autoguard.integrations.base import Guard
 from autoguard.integrations.closures import Closure, Closures, with_grad
+from autoguard.integrations.zero import is_engine
 from autoguard.measure import gradients
 from autoguard.record.types import Decision
 
@@ -33,7 +34,7 @@ class GuardedOptimizer(Guard, Optimizer):
 
     Args:
         optimizer: Any torch optimizer. Schedulers may be built on it or on the wrapper.
-        model: Gives the guard the buffers, and names for its messages.
+        model: Gives the guard the buffers, and names for its messages. Or a DeepSpeed engine.
         config: The settings. The defaults suit most runs.
         log_path: The file that decisions are appended to. Without it, none is written.
         on_decision: Called with each `Decision`, on every rank.
@@ -42,6 +43,13 @@ class GuardedOptimizer(Guard, Optimizer):
             roll back together, as the networks of a GAN must.
         process_group: The ranks that train this model, if not all of them do.
     """
+
+    def __new__(cls, optimizer: Any = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not is_engine(model):
+            return super().__new__(cls)
+        from autoguard.integrations.deepspeed import GuardedEngine
+
+        return GuardedEngine(optimizer, model, *args, **kwargs)
 
     def __init__(
         self,
@@ -86,7 +94,7 @@ class GuardedOptimizer(Guard, Optimizer):
         """
         if loss is None:
             raise TypeError("observe needs the loss: pass the value that you call backward() on")
-        self._engine.observe(loss, _as_recompute(recompute))
+        self._engine.observe(loss, as_recompute(recompute))
 
     def compute_loss(self, forward: Closure) -> Any:
         """Returns `forward()`, which gives the loss and also serves as `recompute`.
@@ -94,7 +102,7 @@ class GuardedOptimizer(Guard, Optimizer):
         If it raises for a numerical reason, as `torch.distributions` does, the result is a NaN
         loss. Call `backward` and `step` as usual, and the guard treats it as a bad step.
         """
-        return self._engine.forward(forward, _as_recompute(forward))
+        return self._engine.forward(forward, as_recompute(forward))
 
     @torch.compiler.disable
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -130,7 +138,7 @@ class GuardedOptimizer(Guard, Optimizer):
         """
         if closure is not None and not callable(closure):
             raise TypeError("pass the loss by keyword, as step(loss=loss), or pass a closure")
-        again, result, arguments = _as_recompute(recompute), None, []
+        again, result, arguments = as_recompute(recompute), None, []
         if closure is not None:
             again = again or Recompute(closure, has_backward=True)
             evaluate = partial(
@@ -264,7 +272,7 @@ class GuardedOptimizer(Guard, Optimizer):
         return returned[0] if returned else None
 
 
-def _as_recompute(function: Any) -> Recompute | None:
+def as_recompute(function: Any) -> Recompute | None:
     if function is not None and not callable(function):
         raise TypeError(
             "recompute must be a function that returns this batch's loss, such as "

@@ -19,6 +19,7 @@ from autoguard.diagnose.diagnosis import TrainingDiverged
 from autoguard.engine import startup
 from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
 from autoguard.integrations.closures import Closure
+from autoguard.integrations.zero import is_engine
 from autoguard.record.format import OWN_FOLDER
 from autoguard.record.types import Decision
 
@@ -76,7 +77,8 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         folder = Path(args.output_dir, OWN_FOLDER).absolute()
-        self._begin([optimizer], trainer.model, str(folder), trainer.accelerator.scaler)
+        deepspeed = trainer.model_wrapped if is_engine(trainer.model_wrapped) else None
+        self._begin([optimizer], trainer.model, str(folder), trainer.accelerator.scaler, deepspeed)
         saved = state.stateful_callbacks.pop(STATE_KEY, {})
         # An unguarded run hands our entry on to its own checkpoints, where it is out of date.
         if saved.get("global_step") == state.global_step:
@@ -91,7 +93,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         # The hooks give no loss, come after clipping, and come after a save or an evaluation.
         self._patch(trainer, "training_step", partial(self._training_step, trainer))
         self._patch(trainer, "compute_loss", partial(self._compute_loss, trainer))
-        self._patch(trainer.accelerator, "backward", partial(preceded_by, self._hold_interrupts))
+        self._patch(trainer.accelerator, "backward", self._backward)
         self._patch(trainer, "log", self._log)
         self._patch(trainer, "evaluate", partial(preceded_by, engine.before_evaluation))
         self._patch(trainer, "save_model", partial(preceded_by, engine.before_lone_save))
@@ -135,14 +137,24 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
             loss = self._ending_on_error(self._surviving, trainer, batch, step)
         finally:
             self._micro_batch = None
-        # Each micro-batch's loss comes weighted, by its tokens or evenly, so they are summed.
-        batch.share = share = loss.detach().float().mean()
-        self._loss = share if self._loss is None else self._loss + share
-        if trainer.accelerator.sync_gradients:
+        if self._zero is None:
+            self._add_loss(batch, loss)
+        if trainer.accelerator.sync_gradients and self._zero is None:
             self._engine.before_clipping(0, final=False)
         else:
             self._let_interrupts_in()
         return loss
+
+    def _backward(self, original: Method, loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._hold_interrupts()
+        if self._zero is not None and self._micro_batch is not None:  # DeepSpeed steps in here
+            self._add_loss(self._micro_batch, loss)
+        return original(loss, *args, **kwargs)
+
+    def _add_loss(self, batch: "_MicroBatch", loss: Tensor) -> None:
+        """Each micro-batch's comes weighted, by its tokens or evenly, so they are summed."""
+        batch.share = share = loss.detach().float().mean()
+        self._loss = share if self._loss is None else self._loss + share
 
     def _surviving(self, trainer: Any, batch: "_MicroBatch", step: Closure) -> Any:
         """A numerical error can come before `compute_loss` too, as the batch is generated."""
@@ -229,8 +241,6 @@ class _MicroBatch:
 
 
 def _check(args: Any) -> None:
-    if args.deepspeed or getattr(args, "deepspeed_plugin", None):
-        startup.refuse(startup.DEEPSPEED)
     if args.optim.endswith(STEP_IN_BACKWARD):
         startup.refuse(startup.IN_BACKWARD)
 

@@ -59,7 +59,8 @@ class Edits:
         self._modules = [m for m in modules if not isinstance(m, torch.jit.ScriptModule)]
         self._tables = [upstream.own_buffers(module) for module in self._modules]
         self._buffer_count, self._masks = sum(map(len, self._tables)), self._find_masks()
-        tables = [*self._tables, *map(upstream.own_parameters, self._modules)]
+        derived = bool(self._state.partitions)  # then the model's own are made anew at each step
+        tables = [*self._tables, *map(upstream.own_parameters, [] if derived else self._modules)]
         found = {id(t): (table, key) for table in tables for key, t in table.items() if _is_set(t)}
         norms = (
             m for m in self._modules if getattr(m, "track_running_stats", False) and m.training

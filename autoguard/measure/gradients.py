@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.measure.shards import is_dtensor, local, shard_count, summed
+from autoguard.measure.shards import is_dtensor, is_share, local, shard_count, summed
 
 # Elements. Past this, an fp32 norm on a CPU reads low (by 1% at 100M), so it is taken in parts.
 CPU_CHUNK = 2**21
@@ -105,7 +105,7 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
             grad = summed(grad)
             by_shards[shard_count(grad)].append(grad)
         else:
-            flat = upstream.is_flat_shard(param)
+            flat = is_share(param)
             by_shards[flat_shards.get(id(param), ranks) if flat else 1].append(grad)
     shares = [total(norms(grads)) * (count / ranks) ** 0.5 for count, grads in by_shards.items()]
     return total(shares) if shares else None
@@ -116,7 +116,7 @@ def quick_norm_for(params: Sequence[Tensor]) -> Norm | None:
 
     In a small model, a look at each gradient to sort it costs as much as the norm itself.
     """
-    plain = all(type(param) is nn.Parameter for param in params)
+    plain = all(type(param) is nn.Parameter and not is_share(param) for param in params)
     if not plain or len({(param.device, param.dtype) for param in params}) != 1:
         return None
     sizes = [param.numel() for param in params]

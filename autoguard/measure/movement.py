@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autoguard.measure.fingerprint import Sample
+from autoguard.measure.shards import whole_shape
 
 TINY = 0.1  # of a layer's usual first size. One that starts below has no size of its own to go by
 FOR_TINY = 4.0  # times the usual size, then
@@ -31,14 +32,14 @@ class Movement:
         counts = [max(place.stop - place.start, 1) for place in sample.places]
         self._owners, self._counts = owners.to(device), torch.tensor(counts, device=device)
         for weight, size in zip(weights, self._sizes_of(sample.values).tolist(), strict=True):
-            self._first_sizes.setdefault(weight, _floored(size, weight))
+            self._first_sizes.setdefault(weight, _floored(size, whole_shape(weight)))
         self._first = torch.tensor([self._first_sizes[w] for w in weights], device=device)
         places = {weight: index for index, weight in enumerate(weights)}
         held = [
             w for w in weights if sample.places[places[w]].stop > sample.places[places[w]].start
         ]
         # Biases and gains often start at zero, where any move is a large one.
-        counted = {w for w in held if w.ndim > 1} or set(held)
+        counted = {w for w in held if len(whole_shape(w)) > 1} or set(held)
         self._groups = []
         for optimizer in optimizers:
             for group in optimizer.param_groups:
@@ -70,9 +71,10 @@ class Movement:
         return (sums / self._counts).sqrt()
 
 
-def _floored(size: float, weight: Tensor) -> float:
-    inputs = weight.numel() // max(len(weight), 1) if weight.ndim > 1 else weight.numel()
-    usual = (3 * max(inputs, 1)) ** -0.5 if weight.ndim > 1 else 0.02  # as torch starts a layer
+def _floored(size: float, shape: torch.Size) -> float:
+    usual = (
+        (3 * max(shape[1:].numel(), 1)) ** -0.5 if shape[1:] else 0.02
+    )  # as torch starts a layer
     return max(size, usual) if size > TINY * usual else FOR_TINY * usual
 
 

@@ -100,8 +100,17 @@ def shard_count(tensor: Any) -> int:
     return math.prod(mesh.size(dim) for dim, placement in cuts if not placement.is_replicate())
 
 
+def is_share(param: Tensor) -> bool:
+    """Whether it is this rank's part of a parameter, though it looks like a whole one."""
+    return upstream.is_flat_shard(param) or hasattr(param, "whole_shape")
+
+
+def whole_shape(param: Tensor) -> torch.Size:
+    return getattr(param, "whole_shape", param.shape)
+
+
 def is_sharded(params: Iterable[Tensor]) -> bool:
-    return any(is_dtensor(param) or upstream.is_flat_shard(param) for param in params)
+    return any(is_dtensor(param) or is_share(param) for param in params)
 
 
 def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
