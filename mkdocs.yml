@@ -6,10 +6,12 @@ theme:
   features: [content.code.copy, navigation.footer]
 nav:
   - Getting started: index.md
+  - run.md
   - How it decides: how-it-decides.md
   - My loss is NaN: my-loss-is-nan.md
   - Configuration: configuration.md
   - Training stacks: support.md
+  - deepspeed.md
   - Reading the log: reading-the-log.md
   - Replay a past run: replay.md
   - Rescue benchmark: benchmark.md

@@ -83,6 +83,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def is_built(module: nn.Module) -> bool:
+    """One that is half made has no tables yet."""
+    return "_modules" in vars(module)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -4,8 +4,10 @@ With room, the state is copied into one buffer on the device, in order with the 
 whole whatever the user writes next, and only that buffer drains to the host, a slice at each step.
 """
 
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +68,11 @@ class Copier:
         )  # each with its target and source
         self._in_flight: set[Copy] = set()
 
+    def __del__(self) -> None:
+        if self.buffer is not None and not sys.is_finalizing():
+            with suppress(RuntimeError):  # the device may be lost
+                self.device.fence()  # before the buffer's memory is handed out again
+
     def span(self, tensors: Iterable[Tensor]) -> int:
         """The bytes that they would take of the device's memory."""
         return memory.span(filter(self.device.holds, tensors))
@@ -109,6 +116,7 @@ class Copier:
             self._slices += ((copy, target, source) for target, source in pairs)
         elif aside and not copy.on_device:
             self._follow(copy, self.device.copy_aside(own, sources))
+            self.device.protect(sources)
         else:
             self.device.copy(own, sources, late=True)
             self._follow(copy, None if copy.on_device else self.device.mark())

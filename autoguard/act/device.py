@@ -46,10 +46,16 @@ class Device:
         self._side.wait_stream(self._training)
         with self.backend.stream(self._side):
             self.copy(targets, sources, late=True)
-        for source in sources:
-            if source.is_cuda:  # if it is freed meanwhile, its memory is not handed out again
-                source.record_stream(self._side)
         return self.mark(self._side)
+
+    def protect(self, sources: Sequence[Tensor]) -> None:
+        """If the user frees them while they are copied aside, their memory waits for the copy.
+
+        Not for the guard's own: freeing such a tensor after a device-side assert aborts Python.
+        """
+        for source in sources:
+            if source.is_cuda:
+                source.record_stream(self._side)
 
     def mark(self, stream: Any = None) -> Any:
         event = self.backend.Event()
@@ -85,7 +91,10 @@ class Device:
             return 0, 0
         free, total = self.backend.mem_get_info(self.device)
         allowed = getattr(self.backend, "get_per_process_memory_fraction", lambda _: 1.0)
-        stats = self.backend.memory_stats(self.device)
+        try:
+            stats = self.backend.memory_stats(self.device)
+        except RuntimeError:  # a pluggable allocator keeps no counts
+            return 0, 0
         # The counter includes the snapshots, and the user may reset it.
         if (peak := stats.get("allocated_bytes.all.peak", 0)) != self._counted:
             self._counted, self._own_peak = peak, max(self._own_peak, peak - taken)

@@ -66,6 +66,7 @@ class Snapshots:
 
     Attributes:
         assumed: Of a snapshot that awaits `confirm`.
+        knows_peak: The run will have shown what memory it needs by the next snapshot.
         lost: The snapshots that this rank could not take, by key, each with the cause.
     """
 
@@ -82,6 +83,7 @@ class Snapshots:
         self.budget = budget
         self.lost: dict[int, str] = {}
         self.assumed: Assumed | None = None
+        self.knows_peak = False
         places = sorted((weight.device for weight in state.weights), key=lambda d: d.type != "cuda")
         self._device = device or Device(places[0] if places else torch.device("cpu"))
         self._copier = Copier(self._device)
@@ -233,6 +235,7 @@ class Snapshots:
         """
         self.finish()
         live, _ = self._views(self._state.parts, self._divides)
+        self.knows_peak = True
         self._size = sum(copy.nbytes for copy in live.values())
         self._span = sum(self._copier.span(copy.tensors) for copy in live.values())
         if self._device.is_apart and self.placement == "cuda":
@@ -449,13 +452,13 @@ class Snapshots:
         held = (item for slot in self._held.values() for item in slot.items())
         sizes = {name: len(copy.flat) for name, copy in held if copy.flat is not None}
         size = sum((sizes | {k: self._copier.span(c.tensors) for k, c in live.items()}).values())
-        wanted = self.placement == "auto" and self._size and self._device.is_apart
+        wanted = self.placement == "auto" and self.knows_peak and self._device.is_apart
         fits = wanted and size <= self._device.room(self._taken())
         self._copier.resize(size if fits else 0)
 
     def _may_keep_on_device(self, copy: Copy) -> bool:
-        if not (self.placement == "cuda" and self._size and self._device.is_apart):
-            return False  # before `reserve` the run's peak is not known
+        if not (self.placement == "cuda" and self.knows_peak and self._device.is_apart):
+            return False
         taken = self._taken()
         return taken + self._copier.span(copy.tensors) <= self._device.room(taken)
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from autoguard.cli.commands import add_commands
+from autoguard.cli.run import add_run
 from autoguard.record.format import InputError
 from autoguard.record.text import printable
 
@@ -18,9 +19,10 @@ EXIT_BROKEN_PIPE = 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return the exit status."""
     parser = argparse.ArgumentParser(
-        prog="autoguard", description="See what the guard did, or would have done, to a run."
+        prog="autoguard", description="Guard a run, or see what the guard did, or would have done."
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    add_run(subparsers)
     add_commands(subparsers)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):

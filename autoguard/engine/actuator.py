@@ -57,6 +57,7 @@ class Actuator:
         self.lent: int | None = None
         self.due: int | None = None
         self._before_update = Snapshots(state, "cuda", sys.maxsize, self._warn)
+        self._before_update.knows_peak = True  # each of its copies comes after a backward pass
         self._not_updated = set(range(len(state.optimizers)))
         self._updates = 0
         self.has_evaluated = False

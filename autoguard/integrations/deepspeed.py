@@ -30,7 +30,10 @@ class GuardedEngine(GuardCallback):
     ) -> None:
         self._optimizer, self._told = optimizer, False
         super().__init__(config, log_path, on_decision)
+        if (earlier := vars(model).get("_autoguard")) is not None:
+            earlier.make_way()
         self._begin([model.optimizer], model.module, None, None, deepspeed=model)
+        vars(model)["_autoguard"] = self
         self._engine.save_stops_with(partial(_save_at_stop, model))
         self._patch(model, "backward", partial(self._backward, model))
         self._patch(model, "save_checkpoint", self._save)
@@ -60,6 +63,11 @@ class GuardedEngine(GuardCallback):
 
     def close(self) -> None:
         self._finish()
+
+    def make_way(self) -> None:
+        """For another guard of the same engine."""
+        if self._patches is not None:
+            raise TypeError("this engine is already guarded: wrap it only once")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

@@ -179,20 +179,12 @@ class GuardedOptimizer(Guard, Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with one more key that a plain optimizer ignores."""
-        engine = self._engine
-        engine.before_lone_save()
-        saved = self._inner.state_dict()
-        saved = copy.deepcopy(saved) if engine.lending else saved
-        by_torch = upstream.module_of(next(upstream.callers())).startswith("torch.distributed.")
-        entry = engine.state_dict(with_snapshot=not by_torch)
-        if by_torch and engine.cut is not None:
-            StatefulFloat.hide(entry, saved.get("param_groups", ()))
-        return {**saved, STATE_KEY: entry}
+        return state_with_guard(self._engine, self._inner.state_dict)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a plain optimizer."""
-        own = {key: value for key, value in state_dict.items() if key != STATE_KEY}
-        self._engine.load_state_dict(state_dict.get(STATE_KEY) or StatefulFloat.take_from(own))
+        own, saved = split_state(state_dict)
+        self._engine.load_state_dict(saved)
         self._inner.load_state_dict(own)
 
     @property
@@ -270,6 +262,24 @@ class GuardedOptimizer(Guard, Optimizer):
         if not returned and scaling.found_inf and not upstream.unscales_itself(self._inner):
             upstream.report_skip_to_accelerate()
         return returned[0] if returned else None
+
+
+def state_with_guard(engine: Engine, state_dict: Callable[[], Any]) -> dict[str, Any]:
+    engine.before_lone_save()
+    saved = copy.deepcopy(state_dict()) if engine.lending else state_dict()
+    callers = map(upstream.module_of, upstream.callers())
+    caller = next((name for name in callers if not name.startswith("autoguard.")), "")
+    by_torch = caller.startswith("torch.distributed.")
+    entry = engine.state_dict(with_snapshot=not by_torch)
+    if by_torch and engine.cut is not None:
+        StatefulFloat.hide(entry, saved.get("param_groups", ()))
+    return {**saved, STATE_KEY: entry}
+
+
+def split_state(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The optimizer's own, and the guard's."""
+    own = {key: value for key, value in state_dict.items() if key != STATE_KEY}
+    return own, state_dict.get(STATE_KEY) or StatefulFloat.take_from(own)
 
 
 def as_recompute(function: Any) -> Recompute | None:

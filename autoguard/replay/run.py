@@ -31,9 +31,10 @@ def replay(
     remedies = [d.step for d in decisions if d.action in HEAVY]
     finite = [point for point in points if point.loss is not None and math.isfinite(point.loss)]
     steps, losses = [point.step for point in finite], [point.loss or 0.0 for point in finite]
+    ending = next((point.loss for point in reversed(points) if point.loss is not None), 0.0)
     for setback in find_setbacks(steps, losses, _norms(finite), config.sensitivity**-0.5):
         answered = any(steps[setback.onset] <= step <= steps[setback.seen] for step in remedies)
-        decisions.append(_what_was_seen(setback, steps))
+        decisions.append(_what_was_seen(setback, steps, ending))
         decisions += () if answered or not setback.sign else _what_to_try(setback, finite)
     return sorted(decisions, key=lambda decision: decision.step), metrics
 
@@ -83,20 +84,21 @@ def _norms(points: list[Point]) -> list[float]:
     return list(accumulate(norms, lambda a, b: b if math.isfinite(b) else a, initial=first))[1:]
 
 
-def _what_was_seen(setback: Setback, steps: list[int]) -> Decision:
+def _what_was_seen(setback: Setback, steps: list[int], ending: float) -> Decision:
+    last = setback.last if math.isfinite(ending) else ending
     onset, back = steps[setback.onset], setback.recovered and steps[setback.recovered]
     rose = f"{'jumped' if setback.sudden else 'crept up'} from {number(setback.before)}"
     fate = f"was back by step {back}" if back else "never got back"
     message = (
         f"the run got worse from step {onset}: the loss {rose} to {number(setback.peak)}, {fate}, "
-        f"and ended at {number(setback.last)}"
+        f"and ended at {number(last)}"
     )
     if not setback.sign:
         message += (
             ". A log cannot tell damage from harder data: the live guard would have tried "
             "older weights on the same batches, and gone back if they did better"
         )
-    evidence = {"onset_step": onset, "recovered_step": back, "final_loss": setback.last}
+    evidence = {"onset_step": onset, "recovered_step": back, "final_loss": last}
     evidence |= {"loss": setback.peak, "typical_loss": setback.before}
     return Decision(
         step=steps[setback.seen],

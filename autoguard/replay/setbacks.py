@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import maximum_filter, median_filter
 
 from autoguard import thresholds as t
 from autoguard.predict import stats
 
 WORSE = 0.05  # of the loss; healthy long runs wander by less, however quiet their batches
 WRECKED = 0.25  # of all that the run had gained; harder data seldom takes back as much
+NORM_RISE = 1.5  # times the norm at the best; less is the noise of a few rows
+MOST = 100  # setbacks that are told; each costs a pass over the rest of the log
 SHORT = 3  # rows: the fewest whose median one bad batch cannot move
 
 
@@ -51,7 +53,9 @@ def find_setbacks(
     if len(losses) <= SHORT:
         return
     curve, start = _Curve(np.array(steps), np.array(losses), np.array(norms), caution), 0
-    while start < len(losses) and (found := curve.next_setback(start)):
+    for _ in range(MOST):
+        if start >= len(losses) or (found := curve.next_setback(start)) is None:
+            return
         yield found
         start = found.worst + 1  # so a later failure is measured from where the run then was
 
@@ -62,18 +66,24 @@ class _Curve:
     ) -> None:
         self.steps, self.caution = steps, caution
         self.quick, self.level = _trailing(losses, SHORT), _trailing(losses, t.BLOCK)
-        self.norm = _trailing(norms, t.BLOCK)
+        self.quick_norm, self.norm = _trailing(norms, SHORT), _trailing(norms, t.BLOCK)
         self.noise = _noise(losses)
         # A surrogate, such as GRPO's, begins at zero and has no gain to lose.
         quietest = min(stats.noise(losses[: t.FEW].tolist()), self.noise[: t.HISTORY].min())
-        self.first = losses[0] if losses[0] > t.NOISES * quietest else np.inf
+        self.first = losses[0] if abs(losses[0]) > t.NOISES * quietest else np.inf
         # As a factor, since a wreck soon after the start leaves no calm rows to measure.
         self.scatter = np.exp(2 * t.NOISES * _noise(np.log(np.abs(losses) + 1e-30)).clip(max=9))
+        # The first row is a level of its own only if what follows is beyond all chance.
+        leap = abs(self.first) * max(self.scatter[0], t.STEEP)
+        if not self.level[: t.HISTORY].max() > self.first + leap:
+            self.level[: t.BLOCK] = self.level[: t.BLOCK].clip(min=self.level[: t.BLOCK][-1])
+        # A dip, as of a few masked batches, is no best.
+        self.held = maximum_filter(self.level, t.BLOCK, mode="nearest", origin=(t.BLOCK - 1) // 2)
 
     def next_setback(self, start: int) -> Setback | None:
         level, rows = self.level[start:], np.arange(len(self.level) - start)
-        best = np.minimum.accumulate(level)
-        at_best = start + np.maximum.accumulate(np.where(level == best, rows, 0))
+        best = np.minimum.accumulate(self.held[start:])
+        at_best = start + np.maximum.accumulate(np.where(self.held[start:] == best, rows, 0))
         noise = self.caution * t.NOISES * self.noise[at_best]
         lately = best[(at_best - start) // 2] - best
         margin = np.maximum.reduce([noise, lately, self.caution * WORSE * np.abs(best)])
@@ -89,10 +99,9 @@ class _Curve:
             wait = t.HISTORY if end < len(rows) else min(max(len(rise) // 2, t.BLOCK), t.HISTORY)
             lasts = np.arange(len(rise)) >= wait
             steep = self.norm[stretch] > self.caution * t.STEEP * self.norm[at_best[begin]]
+            stays = self._stays(wrecked[begin:end], stretch, best[begin], at_best[begin])
             signs = {
-                "it lost much of what it had gained": self._stays(
-                    wrecked[begin:end], stretch, best[begin]
-                ),
+                "it rose too far for harder data": stays,
                 "the gradient norm rose with it": lasts & steep & (rise > noise[begin]),
             }
             shown = [(int(when.argmax()), sign) for sign, when in signs.items() if when.any()]
@@ -100,15 +109,21 @@ class _Curve:
             if shown or worse.any():
                 row, sign = min(shown, default=(int(worse.argmax()), ""))
                 onset = int(stretch.start)
-                return self._account(onset, onset + row, sign, best[begin], margin[begin])
+                before = min(best[begin], self.level[max(onset - 1, 0)])  # the best lags a little
+                near = max(noise[begin], WORSE * abs(before))
+                return self._account(onset, onset + row, sign, before, near)
         return None
 
-    def _stays(self, wrecked: np.ndarray, rows: slice, before: float) -> np.ndarray:
+    def _stays(self, wrecked: np.ndarray, rows: slice, before: float, at_best: int) -> np.ndarray:
         """A spike may heal, but not one far above the untrained loss."""
-        steps = self.steps[rows]
+        steps, usual = self.steps[rows], max(self.first, before)
         waited = steps - steps[wrecked.argmax()] >= t.PATIENCE
-        beyond = self.quick[rows] > self.caution * t.STEEP * max(self.first, before)
-        return wrecked & (np.cumsum(wrecked) >= SHORT) & (waited | beyond)
+        beyond = self.quick[rows] - usual > self.caution * (t.STEEP - 1) * abs(usual)
+        # A loss that never fell may be one that rises by nature, as a generator's does.
+        fell = self.first - before > t.LEARNT * self.noise[at_best]
+        steep = np.maximum.accumulate(self.quick_norm[rows]) > NORM_RISE * self.norm[at_best]
+        backed = fell | (steep if self.norm.any() else beyond)
+        return wrecked & (np.cumsum(wrecked) >= SHORT) & (waited | beyond) & backed
 
     def _account(self, onset: int, seen: int, sign: str, before: float, margin: float) -> Setback:
         rises = self.quick[onset : seen + 1] - before
@@ -119,7 +134,8 @@ class _Curve:
             onset += int(calm[-1]) if len(calm) else -1
         level = self.level[seen:]
         falls = np.flatnonzero(level < np.maximum.accumulate(level) - margin)
-        worst = seen + int(level[: falls[0] if len(falls) else None].argmax())
+        until = min([*falls[:1], t.HISTORY if sudden else len(level)])  # a later jump is another
+        worst = seen + int(level[:until].argmax())
         peak = max(self.level[worst], before + rises.max() if sudden else self.level[seen])
         is_back = self.level[worst:] - before <= min(margin, peak - before) / 2
         # A dip is no recovery: it must hold for most of as long as the setback took.

@@ -251,6 +251,15 @@ def test_without_the_device_a_rollback_is_as_exact(monkeypatch, why):
     assert same(job.state, old) and job.on_device == 0
 
 
+def test_an_allocator_that_keeps_no_counts_has_no_room(monkeypatch):
+    def unsupported(_):
+        raise RuntimeError("does not yet support getDeviceStats")
+
+    job = Job(monkeypatch).guarded()
+    job.gpu.backend.memory_stats = unsupported
+    assert job.train(40).on_device == 0 and not job.optimizer.decisions
+
+
 def test_the_buffer_makes_way_for_the_first_validation_only(monkeypatch):
     job = Job(monkeypatch).guarded().train(20)
     for expected in (0, STATE):

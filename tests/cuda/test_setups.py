@@ -83,6 +83,7 @@ def test_compiled_cuda_graphs():
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 def test_fsdp2_with_its_weights_on_the_host(monkeypatch):
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -166,7 +167,7 @@ def test_a_device_side_assert_is_explained_and_leaves_weights(tmp_path, monkeypa
     ended = subprocess.run(
         [sys.executable, "-c", ASSERTS], cwd=tmp_path, capture_output=True, text=True
     )
-    assert ended.returncode and "closed" in ended.stdout and "out of range" in ended.stderr
+    assert ended.returncode == 1 and "closed" in ended.stdout and "out of range" in ended.stderr
     assert list(tmp_path.glob("*.pt"))
 
 

@@ -93,8 +93,11 @@ def clean_device():
 
 def limit_memory(extra):
     """To the peak so far and this many bytes more."""
+    if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
+        pytest.skip("before torch 2.6 the guard cannot read the limit")
     room = torch.cuda.max_memory_reserved() + extra
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    return room
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -160,13 +163,15 @@ def test_snapshots_on_the_gpu_leave_room_for_the_next_forward_pass():
 
 @pytest.mark.parametrize("placement", ["auto", "cuda"])
 def test_a_run_may_grow_all_at_once_and_the_snapshots_then_leave(placement):
-    limit_memory(limit := 24 * STATE)
+    limit = limit_memory(20 * STATE)
     run = Run(snapshot_device=placement).train(70)
     taken = run.store._taken()
     assert taken >= STATE
     torch.cuda.empty_cache()
     growth = int(0.85 * limit) - (torch.cuda.memory_reserved() - taken)
     torch.empty(growth, dtype=torch.uint8, device=DEVICE)
+    with pytest.raises(torch.cuda.OutOfMemoryError):  # as a search for the batch size does
+        torch.empty(2 * limit, dtype=torch.uint8, device=DEVICE)
     assert run.train(10).store._taken() == 0
     assert_rolls_back_exactly(run)
 

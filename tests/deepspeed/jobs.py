@@ -26,6 +26,7 @@ def load_deepspeed():
 def settings(stage, precision="fp32", **more):
     zero = {"stage": stage, "reduce_bucket_size": 4096, "allgather_bucket_size": 4096}
     zero["stage3_param_persistence_threshold"] = 40  # so the matrices are gathered for each pass
+    zero["stage3_gather_16bit_weights_on_model_save"] = True
     config = {"train_micro_batch_size_per_gpu": 64, "zero_optimization": zero, **more}
     if "16" in precision:
         config[precision[:4]] = {"enabled": True}

@@ -1,6 +1,6 @@
 """Set-ups that cannot be protected. Those of several ranks are in `tests/distributed`.
 
-DeepSpeed and torch_xla are not test dependencies, so their objects are stood in for.
+torch_xla is no test dependency, so its objects are stood in for.
 """
 
 import lightning.pytorch as pl
@@ -12,28 +12,9 @@ from torch.torch_version import TorchVersion
 
 from autoguard import AutoGuard, GuardedOptimizer
 
-IN_DEEPSPEED = {"__module__": "deepspeed.runtime.engine"}
-
 
 def refused(words):
     return pytest.raises(RuntimeError, match=f"autoguard cannot protect .*{words}")
-
-
-def test_a_deepspeed_engine_or_optimizer():
-    engine = type("DeepSpeedEngine", (nn.Linear,), IN_DEEPSPEED)
-    for model in (engine(1, 1), type("Subclass", (engine,), {})(1, 1)):
-        with refused("DeepSpeed"):
-            GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
-    with refused("DeepSpeed"):
-        GuardedOptimizer(type("DeepSpeedZeroOptimizer", (), IN_DEEPSPEED)())
-
-
-def test_a_wrapper_that_deepspeed_steps():
-    model = nn.Linear(1, 1)
-    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
-    model(torch.ones(1)).backward()
-    with refused("DeepSpeed"):
-        exec("optimizer.step()", {"__name__": "deepspeed.runtime.engine", "optimizer": optimizer})
 
 
 def test_a_dtensor_before_torch_2_6(monkeypatch):
@@ -65,16 +46,15 @@ def test_parameters_on_xla():
         GuardedOptimizer(torch.optim.SGD([OnXla(torch.ones(1))]))
 
 
-@pytest.mark.parametrize("name", ["DeepSpeed", "XLA"])
-def test_lightning_strategies(name, tmp_path):
+def test_lightnings_xla_strategy(tmp_path):
     class Module(pl.LightningModule):
         training_step = configure_optimizers = lambda *_: None
 
-    strategy = type(f"{name}Strategy", (SingleDeviceStrategy,), {})()
+    strategy = type("XLAStrategy", (SingleDeviceStrategy,), {})()
     trainer = pl.Trainer(
         strategy=strategy, callbacks=[AutoGuard()], logger=False, default_root_dir=tmp_path
     )
-    with refused(name):
+    with refused("XLA"):
         trainer.fit(Module(), range(2))
 
 

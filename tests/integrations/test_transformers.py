@@ -402,7 +402,6 @@ def test_a_second_run_is_guarded_until_the_callback_is_removed(tmp_path, scale):
 @pytest.mark.parametrize(
     ("setting", "value", "words"),
     [
-        ("deepspeed", "zero.json", "DeepSpeed"),
         ("optim", "lomo", "during backward"),
         ("optim", "galore_adamw_layerwise", "during backward"),
     ],

@@ -80,3 +80,35 @@ def test_degenerate_curves_raise_nothing(losses):
     points = [Point(step, loss, None, None) for step, loss in enumerate(losses)]
     decisions, metrics = replay(points, GuardConfig())
     assert len(metrics) == len(losses) and bool(decisions) == (1e300 in losses)
+
+
+def decisions_for(losses, norm=None):
+    points = [Point(10 * row, loss, norm, 1e-3) for row, loss in enumerate(losses)]
+    return [d for d in replay(points, GuardConfig())[0] if d.reason != "rising_risk"]
+
+
+def noisy(levels, noise=0.03):
+    draw = random.Random(0)
+    return [level + draw.gauss(0, noise) for level in levels]
+
+
+def test_a_lucky_first_batch_or_a_dip_is_no_best():
+    assert decisions_for([0.4, *noisy([1.0] * 999, 0.2)]) == []
+    assert decisions_for(noisy([9.0] * 20 + [2.0] * 500 + [0.0] * 10 + [2.0] * 500)) == []
+
+
+def test_a_loss_that_never_fell_needs_the_norm_to_rise_too():
+    decisions = decisions_for(noisy([0.7 + min(row / 50, 4) for row in range(500)]), norm=1.0)
+    assert {decision.action for decision in decisions} == {"warn"}
+
+
+def test_a_negative_loss_can_be_wrecked():
+    decisions = decisions_for(noisy([-2.0] * 20 + [-5.0] * 300 + [10.0] * 200))
+    assert [decision.action for decision in decisions] == ["warn", "rollback"]
+
+
+def test_two_jumps_are_two_setbacks_and_a_nan_ending_is_told():
+    losses = noisy([9.0] * 20 + [2.0] * 300 + [5.0] * 300 + [15.0] * 300) + [math.nan] * 9
+    first, second = (d for d in decisions_for(losses) if d.reason == "got_worse")
+    assert first.evidence["loss"] < 5.2 and second.evidence["onset_step"] == 6200
+    assert "ended at NaN" in first.message

@@ -1,0 +1,1 @@
+"""`autoguard run`: guards a command that knows nothing of the guard."""

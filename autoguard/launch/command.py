@@ -1,0 +1,57 @@
+"""Becomes the user's command, so that its arguments, signals, streams and status are its own."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from autoguard.record.format import InputError
+
+# DeepSpeed's launcher passes only some prefixes on to other hosts, and this is one of them.
+VARIABLE = "PYTHON_AUTOGUARD_RUN"
+SITE = Path(__file__).with_name("site")
+NOTHING_GUARDED = (
+    "autoguard: nothing was guarded. No Python process of this command made a step with a torch "
+    "optimizer that the guard could attach to."
+)
+
+
+def become(command: Sequence[str], config: Mapping[str, Any], log: Path | None) -> NoReturn:
+    if not hasattr(os, "fork"):
+        raise InputError("autoguard run needs Linux or macOS; here, add the guard to the script")
+    if shutil.which(command[0]) is None:
+        hint = f"; for a script, try: python {command[0]}" if command[0].endswith(".py") else ""
+        raise InputError(f"{command[0]}: no such command{hint}")
+    folder = tempfile.mkdtemp(prefix="autoguard-run-")
+    order = {"config": config, "log": log and str(log.absolute()), "mark": f"{folder}/guarded"}
+    paths = [str(SITE), *filter(None, [os.environ.get("PYTHONPATH")])]
+    changes = {VARIABLE: json.dumps(order), "PYTHONPATH": os.pathsep.join(paths)}
+    _start_watcher(Path(folder, "guarded"))
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), {**os.environ, **changes})
+
+
+def _start_watcher(mark: Path) -> None:
+    """It waits for the command's end of a pipe to close. It is no child, and gets no signal."""
+    reading, writing = os.pipe()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os.set_inheritable(writing, True)
+        return
+    try:
+        os.setsid()
+        if not os.fork():
+            for descriptor in (writing, 0, 1):
+                os.close(descriptor)
+            os.read(reading, 1)
+            if not mark.exists():
+                print(NOTHING_GUARDED, file=sys.stderr, flush=True)
+            shutil.rmtree(mark.parent)
+    finally:
+        os._exit(0)
