@@ -13,46 +13,39 @@ from autoguard.replay.table import Table, is_number, listing, quote
 Options = Mapping[str, str | None]  # the column that the user named for each field of a point
 
 TITLES = {"step": "step", "loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
+_FLAGS = {field: "--" + field.replace("_", "-") for field in TITLES}
 SAMPLE_CELLS = 1000  # enough to tell a column of text from one that starts with blanks
 SUMMARY_RATIO = 10  # a column this many times sparser than its rival holds totals
+LAST_RESORT = 6  # the rank of a name such as "cost", which may also be a time
 PROGRESS = "n/total"  # stands for a counter that has no name, as in a progress bar
 
 # Counters of optimizer steps come before counters of logging calls, batches and epochs.
 _STEPS = """
     globalstep globalsteps globalstepmaxsteps optimizerstep numupdates currentsteps currentstep
     step steps iteration iterations iter iters iternum itr it update updates batch batchidx
-    ntotal epoch
+    ntotal up s epoch ep
 """.split()  # noqa: SIM905
 SPLITS = {"split", "mode", "phase", "stage", "kind", "type", "subset"}  # may hold "val" or "test"
 _EVALUATION = {"val", "valid", "validate", "validating", "validation", "dev", "test", "testing"}
 _EVALUATION |= {"eval", "evaluate", "evaluating", "evaluation"}
 _TRAINING = {"train", "training", "trainer"}
 # Words that do not change what a column holds.
-_NEUTRAL = _TRAINING | {"tr", "metrics", "step", "batch", "iter", "value"}
+_NEUTRAL = _TRAINING | {"tr", "metrics", "history", "step", "batch", "iter", "value"}
 _SUMMARY = {"epoch", "avg", "average", "mean", "ema", "smooth", "smoothed", "running"}
 _STATISTIC = {"min", "max", "std", "var", "best"}
 _UNITS = {"s", "ms", "sec", "time", "tokens", "samples"}  # "ms/step" is no step
-_NORM = r"(grad(ient)?s?|g)(l?2|20)?norm"
-# For each field: its plain name, the name of a total, any other name, and words that rule it out.
+_NORM = r"(grad(ient)?s?|g)(l?2|20)?norms?"
+_TOTAL_NORM = rf"(total|global)({_NORM}|norm)|{_NORM}(total|global|l2)|l2normgradglobal"
+# For each field: its plain name, the name of a total, and any other name.
 _NAMES = {
-    "loss": (
-        r"loss(es)?",
-        r"(total|lm)loss|losstotal",
-        r"loss|^nll$",
-        {"scale", "scaler", "scaling", "weight", "coef", "grad", "time"},
-    ),
-    "grad_norm": (
-        _NORM,
-        rf"(total|global){_NORM}|{_NORM}(total|global|l2)|(total|global)norm|l2normgradglobal",
-        r"grad.*norm|norm.*grad|gnorm|^norm$",
-        {"clip", "threshold", "weight", "bias", "param"},
-    ),
-    "lr": (
-        r"lr|learningrate",
-        r"currentlr|lr\d+",
-        r"learningrate",
-        {"momentum", "decay", "warmup", "steps", "factor", "scale"},
-    ),
+    "loss": (r"loss(es)?|trl", r"(total|lm)loss|losstotal", r"loss|^nll$"),
+    "grad_norm": (_NORM, _TOTAL_NORM, r"grad.*norm|norm.*grad|gnorm|^norm$"),
+    "lr": (r"lrs?|learningrates?", r"currentlr|lr\d+", r"learningrate"),
+}
+_NEVER = {
+    "loss": {"scale", "scaler", "scaling", "weight", "coef", "grad", "time"},
+    "grad_norm": {"clip", "threshold", "weight", "bias", "param"},
+    "lr": {"momentum", "decay", "warmup", "steps", "factor", "scale"},
 }
 
 
@@ -66,7 +59,7 @@ def evaluation_words(text: str) -> frozenset[str]:
 
 
 def is_epoch(name: str) -> bool:
-    return rank("step", name) == _STEPS.index("epoch")
+    return (rank("step", name) or 0) >= _STEPS.index("epoch")
 
 
 def rank(field: str, name: str, asked: str | None = None) -> int | None:
@@ -79,9 +72,11 @@ def rank(field: str, name: str, asked: str | None = None) -> int | None:
         if core not in _STEPS and "/" in name and (_EVALUATION | _UNITS).isdisjoint(found):
             core = "".join(words(name.rpartition("/")[2]))
         return _STEPS.index(core) if core in _STEPS else None
-    plain, total, part, never = _NAMES[field]
-    if not (_EVALUATION | _STATISTIC | never).isdisjoint(found):
+    plain, total, part = _NAMES[field]
+    if not (_EVALUATION | _STATISTIC | _NEVER[field]).isdisjoint(found):
         return None
+    if field == "loss" and set(found) - _TRAINING - _SUMMARY in ({"cost"}, {"costs"}):
+        return LAST_RESORT
     core = "".join(word for word in found if word not in _NEUTRAL | _SUMMARY)
     # "lr" counts only as a word, since many words contain the letters.
     is_part = re.search(part, core) or field in found
@@ -104,10 +99,8 @@ def choose_values(table: Table, options: Options) -> dict[str, str]:
         if len(best) > 1 and field == "lr":
             table.notes.append(f"Took the first of the learning rates {listing(best)}; see --lr.")
         elif len(best) > 1:
-            raise InputError(
-                f"several columns could be the {TITLES[field]}: {listing(best)}; "
-                f"choose one with {flag(field)}"
-            )
+            problem = f"several columns could be the {TITLES[field]}: {listing(best)}"
+            raise InputError(f"{problem}; choose one with {_FLAGS[field]}")
         if best:
             chosen[field] = best[0]
     if not chosen.keys() & {"loss", "grad_norm"}:
@@ -115,6 +108,9 @@ def choose_values(table: Table, options: Options) -> dict[str, str]:
             f"found no values of a training loss or a gradient norm; name a column with --loss or "
             f"--grad-norm (the file has {listing(table.names) or 'none'})"
         )
+    others = [name for name in table.names if name not in table.columns]
+    if "loss" not in chosen and options["loss"] is None and others:
+        table.notes.append(f"If the loss is among {listing(others)}, name it with --loss.")
     return {field: chosen[field] for field in fields if field in chosen}
 
 
@@ -128,9 +124,8 @@ def named_column(table: Table, field: str, options: Options) -> str | None:
     matches = [name for name in table.columns if rank(field, name, asked) == -1]
     if len(matches) != 1:
         problem = "fits several columns:" if matches else "is not a column; the file has"
-        raise InputError(
-            f"{flag(field)} {quote(asked)} {problem} {listing(matches or table.names)}"
-        )
+        names = listing(matches or table.names)
+        raise InputError(f"{_FLAGS[field]} {quote(asked)} {problem} {names}")
     return matches[0]
 
 
@@ -147,10 +142,6 @@ def candidates(table: Table, field: str, chosen: Mapping[str, str]) -> dict[str,
         and (field == "step" or any(map(is_number, islice(column.values(), SAMPLE_CELLS))))
     }
     return dict(sorted(ranks.items(), key=lambda item: item[1]))
-
-
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
 
 
 def _run_of(name: str) -> str:

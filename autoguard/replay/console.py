@@ -15,11 +15,12 @@ from statistics import median_low
 from typing import NamedTuple
 
 from autoguard.record.text import count
+from autoguard.replay import columns
 from autoguard.replay.columns import PROGRESS, TITLES, Options, evaluation_words, is_epoch, rank
 from autoguard.replay.table import Table
 
 REPEATS = 3  # lines; what is printed less often is a setting or a summary
-OWN_STEPS = 0.8  # of the training lines; a counter on other lines must tell this many apart
+MOST = 0.8  # of the training lines; what is printed for this many is printed for every step
 SAME_TOTAL = 0.2  # relative; a bar whose length differs more belongs to another loop
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -60,27 +61,38 @@ def read(text: str, table: Table, options: Options) -> bool:
     """Fill the table. Return False if no kind of line repeats a loss or a gradient norm."""
     reader = _Reader(options)
     lines = list(reader.lines(text))
+    table.names |= {name: None for name, seen in reader.unknown.items() if len(seen) >= REPEATS}
     for field in ("loss", "grad_norm"):
         kinds = [(ln.marks, ln.counters, reader.best(field, tuple(ln.cells))) for ln in lines]
         if tally := Counter(kind for kind in kinds if kind[2]):
             break
     else:
         return False
-    asked = [kind for kind in tally if rank(field, kind[2], options[field]) == -1]
+    ranks = {kind: rank(field, kind[2], options[field]) or 0 for kind in tally}
     # A word of evaluation that is on every line is the name of a host, a file or a run.
-    marks, counters, name = max(
-        asked or tally, key=lambda kind: (tally[kind] >= REPEATS, -len(kind[0]), tally[kind])
-    )
+    standing = {
+        kind: (ranks[kind] < 0, n >= REPEATS, -len(kind[0]), ranks[kind] < columns.LAST_RESORT)
+        for kind, n in tally.items()
+    }
+    top = max(tally, key=lambda kind: (standing[kind], tally[kind]))
+    # One step's losses may have a line each. Of those, the best name wins.
+    peers = [k for k in tally if standing[k] == standing[top] and tally[k] >= MOST * tally[top]]
+    marks, counters, name = best = min(peers, key=lambda kind: (ranks[kind], -tally[kind]))
     alike = [ln for ln in lines if (ln.marks, ln.counters) == (marks, counters)]
     rows = _without_redraws([ln for ln in alike if name in ln.cells], reader)
     if len(rows) < min(REPEATS, text.strip().count("\n") + 1):
         return False
-    valueless = [ln for ln, kind in zip(lines, kinds, strict=True) if not kind[2]]
-    norms = [ln for ln in valueless if reader.best("grad_norm", tuple(ln.cells))]
-    norms = [ln for ln in norms if counters and (ln.marks, ln.counters) == (marks, counters)]
-    known = {reader.field(name) for name in {name for ln in rows + norms for name in ln.cells}}
+    rivals = {kind for kind in peers if ranks[kind] == ranks[best] and kind[2] != name}
+    own, others = [], []
+    for line, kind in zip(lines, kinds, strict=True):
+        is_counted = counters and kind == (marks, counters, "") and not line.is_bar
+        if kind in rivals or (is_counted and len(line.cells) > len(counters)):
+            own.append(line)  # with a rival in the table, the user is asked to choose
+        elif (not kind[2] or kind in peers) and line.marks <= marks:
+            others.append(line)
+    known = {reader.field(name) for line in rows + own for name in line.cells}
     beside = defaultdict(list)
-    for line in (ln for ln in valueless if ln.marks <= marks):
+    for line in others:
         for other, cell in line.cells.items():
             if reader.field(other) not in known:
                 beside[other].append((line.place, cell))
@@ -95,9 +107,9 @@ def read(text: str, table: Table, options: Options) -> bool:
             cells = {n: str(int(c) + 1) for n, c in steps.items() if c.isdigit() and len(c) < 16}
             rows.append(line._replace(cells={**cells, name: line.cells[kind[2]]}))
             break
-    for row in sorted(rows + norms, key=lambda row: row.place):
+    for row in sorted(rows + own, key=lambda row: row.place):
         table.add_row(row.place, row.cells.items())
-    if left := sum(n for kind, n in tally.items() if kind[:2] != (marks, counters)):
+    if left := sum(n for kind, n in tally.items() if kind[:2] != best[:2] and kind not in peers):
         table.notes.append(
             f"Read the lines like line {rows[0].place}, and left out {count(left, 'other line')} "
             f"with a {TITLES[field]}, taken for evaluations or summaries."
@@ -112,10 +124,12 @@ class _Reader:
         self._options = options
         self.field, self.best = cache(self._field), cache(self._best)
         self.shortened = cache(self._shortened)
+        self.unknown: dict[str, set[str]] = defaultdict(set)  # decimals, one of which may be a loss
 
     def lines(self, text: str) -> Iterator[_Line]:
         totals: Counter[int] = Counter()
         marks_in = cache(evaluation_words)
+        heading, depth = None, 0
         text = _GLUED.sub(r"\1 ", _STAMP.sub(";", _COLOUR.sub("", text)))
         for place, line in enumerate(_CLAUSE.sub(r"\4;\3 \1\2", text).split("\n"), 1):
             cells: dict[str, str] = {}
@@ -133,15 +147,27 @@ class _Reader:
                     has_value = has_value or field in ("loss", "grad_norm")
                 elif done or (total and value.isdigit()):
                     fractions[int(total or done_of or 0)] = done or value
+                elif "." in value and len(self.unknown[name]) < REPEATS:
+                    self.unknown[name].add(value)
             totals.update(fractions.keys())
             # A counter's total stays the same, unlike that of a score such as 13/128.
             length = max(fractions, key=lambda total: (totals[total], total), default=0)
             if fractions:
                 cells[PROGRESS] = fractions[length]
+            counters = tuple(name for name in cells if self.field(name) in _COUNTERS)
+            marks = marks_in(re.sub(r"[\d\W]+", " ", prose)) if cells else frozenset()
+            found = _Line(place, cells, marks, counters, length, bool(_BAR.search(line)))
+            # What is indented under a line with a step belongs to that step.
+            indent = len(line) - len(line.lstrip())
+            if self.best("step", counters):
+                heading, depth = None if found.is_bar else found, indent
+            elif indent <= depth:
+                heading = None
+            elif heading and cells:
+                cells |= {name: heading.cells[name] for name in heading.counters}
+                found = heading._replace(place=place, cells=cells, marks=marks | heading.marks)
             if cells:
-                counters = tuple(name for name in cells if self.field(name) in _COUNTERS)
-                marks = marks_in(re.sub(r"[\d\W]+", " ", prose))
-                yield _Line(place, cells, marks, counters, length, bool(_BAR.search(line)))
+                yield found
 
     def _field(self, name: str) -> str:
         fits = {f: rank(f, name, self._options[f]) for f in TITLES}
@@ -149,9 +175,11 @@ class _Reader:
         return "epoch" if is_epoch(name) and fits["step"] != -1 else "".join(fields[:1])
 
     def _shortened(self, name: str) -> str:
-        """Drop the words before a counter, as in "Running step 10" but not "time per step 10"."""
-        *others, last = name.split(" ")
-        is_counter = self.field(last) in _COUNTERS and "per" not in others
+        """Drop the words before a counter, as in "Running step 10" but not "warm up 10"."""
+        *before, last = name.split(" ")
+        is_counter = (
+            self.field(last) in _COUNTERS and "per" not in before and last not in ("up", "s")
+        )
         return last if is_counter and not self.field(name) else name
 
     def _best(self, field: str, names: tuple[str, ...]) -> str:
@@ -193,7 +221,7 @@ def _borrow(rows: list[_Line], name: str, field: str, found: list[tuple[int, str
             continue
         if field == "epoch" or bounds[index] < places[nearest] < bounds[index + 2]:
             cells[index] = found[nearest][1]
-    if field == "step" and len(set(cells.values())) < OWN_STEPS * len(rows):
+    if field == "step" and len(set(cells.values())) < MOST * len(rows):
         return
     for index, cell in cells.items() if len(cells) >= min(REPEATS, len(rows)) else ():
         rows[index].cells[name] = cell

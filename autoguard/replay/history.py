@@ -1,11 +1,6 @@
-"""Turns the rows of a log into one point a step, in training order.
-
-Rows can be sorted some other way, count within an epoch, repeat a step, or go back at a resume.
-"""
+"""Turns rows that may be shuffled, repeated, counted by epoch or resumed into one point a step."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
@@ -18,6 +13,8 @@ EDGE_ROWS = 5  # losses that stand for the start or the end of an epoch; few, si
 NOISE_MULTIPLE = 3  # of the usual change between rows; a smaller move of the loss says nothing
 SAME_LENGTH = 0.1  # relative; a progress bar does not show the same steps in each epoch
 RESTARTS_NOTED = 5
+
+Series = dict[int, list[float]]  # a column's different values at each step, in rising order
 
 
 class Point(NamedTuple):
@@ -35,15 +32,11 @@ def untangled(rows: list[Point], epochs: list[int | None], notes: list[str]) -> 
     is_tidy = all(before.step < after.step for before, after in pairwise(rows))
     if is_tidy and not any(row.loss is None and row.grad_norm is None for row in rows):
         return rows
-    dated = [
-        (epoch, row.step) for epoch, row in zip(epochs, rows, strict=True) if epoch is not None
-    ]
+    dated = [(e, row.step) for e, row in zip(epochs, rows, strict=True) if e is not None]
     resets = [new[1] < old[1] for old, new in pairwise(dated) if new[0] > old[0]]
     # A resume with another batch size can also raise the epoch and lower the step, but once.
     if sum(resets) * 2 > len(resets):
-        notes.append(
-            "The step starts again with each epoch, so steps are counted on across epochs."
-        )
+        notes.append("The step starts again with each epoch, so it is counted on across epochs.")
         return _merged(_in_training_order(_counted_on(rows, epochs), notes), notes)
     rows = _in_training_order(rows, notes)
     if passes := _equal_passes(rows):
@@ -69,10 +62,9 @@ def _counted_on(rows: list[Point], epochs: list[int | None]) -> list[Point]:
 
 def _leading(rows: list[Point]) -> list[tuple[int, int, float]]:
     """Return the place, step and value of each loss, or else norm. Other columns may lag."""
-    losses = [(i, row.step, row.loss) for i, row in enumerate(rows) if row.loss is not None]
-    return losses or [
-        (i, r.step, r.grad_norm) for i, r in enumerate(rows) if r.grad_norm is not None
-    ]
+    losses = [(i, r.step, r.loss) for i, r in enumerate(rows) if r.loss is not None]
+    norms = ((i, r.step, r.grad_norm) for i, r in enumerate(rows) if r.grad_norm is not None)
+    return losses or list(norms)
 
 
 def _in_training_order(rows: list[Point], notes: list[str]) -> list[Point]:
@@ -123,95 +115,54 @@ def _equal_passes(rows: list[Point]) -> list[list[Point]]:
     return passes if abs(then - ended) <= max(abs(then - begun), NOISE_MULTIPLE * noise) else []
 
 
-@dataclass(eq=False)
-class _Series:
-    """One column's values by step. Steps rise in the order of insertion."""
-
-    values: dict[int, float] = field(default_factory=dict)
-    rivals: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """Other values that were logged earlier at the same step."""
-    last: float = float("-inf")
-
-    def has(self, step: int, value: float) -> bool:
-        known = self.values.get(step)
-        return known == value or (known != known and value != value)  # NaN doubles NaN.
-
-    def add(self, step: int, value: float) -> None:
-        if step <= self.last:
-            if self.has(step, value):
-                return
-            self.rivals[step].append(self.values[step])
-        self.values[step] = value
-        self.last = step
-
-    def drop_from(self, step: int) -> list[int]:
-        dropped = []
-        while self.last >= step:
-            dropped.append(self.values.popitem()[0])
-            self.rivals.pop(dropped[-1], None)
-            self.last = next(reversed(self.values), float("-inf"))
-        return dropped
-
-
 def _merged(rows: list[Point], notes: list[str]) -> list[Point]:
     # Each column has its own clock, since a logger may write one of them late.
-    every = losses, norms, rates = _Series(), _Series(), _Series()
+    every: list[Series] = [{}, {}, {}]
     restarts = []
     for row in rows:
         step = row.step
-        logged = [(s, value) for s, value in zip(every, row[1:], strict=True) if value is not None]
-        for series, value in logged:
-            if step < series.last and not series.has(step, value):
-                restarts.append(_restart(every, step, [s for s, _ in logged]))
-                break
-        for series, value in logged:
-            series.add(step, value)
-
+        # With one object for every NaN, `in` finds a doubled one.
+        logged = {i: v if v == v else math.nan for i, v in enumerate(row[1:]) if v is not None}
+        new = [every[i] for i, value in logged.items() if value not in every[i].get(step, ())]
+        if any(series and step < next(reversed(series)) for series in new):
+            restarts.append(_restart(every, step, list(logged)))
+        for i, value in logged.items():
+            if value not in every[i].setdefault(step, []):
+                every[i][step].append(value)
     notes += restarts[:RESTARTS_NOTED]
     if len(restarts) > RESTARTS_NOTED:
         notes.append(f"The step goes back {len(restarts):,} times in all; is --step right?")
-    _settle_rivals(every, notes)
-    return _points(losses.values, norms.values, rates.values)
 
-
-def _restart(every: tuple[_Series, ...], step: int, replaced: list[_Series]) -> str:
-    """Drop the abandoned attempt, and return a note on it."""
-    from_scratch = step <= min(next(iter(series.values), step) for series in replaced)
-    # Another column may already hold the new attempt's value for this very step.
-    dropped = {s for series in every for s in series.drop_from(step + (series not in replaced))}
-    cause = "a new run" if from_scratch else "a resume"
-    return (
-        f"The step goes back from {max(dropped)} to {step}. Took that for {cause}, and left out "
-        f"the earlier attempt's {count(len(dropped), 'logged step')}; to replay those, cut the "
-        "log there."
-    )
-
-
-def _settle_rivals(every: tuple[_Series, ...], notes: list[str]) -> None:
-    steps = {step for series in every for step in series.rivals}
-    if not steps:
-        return
+    several = [[step for step, values in series.items() if len(values) > 1] for series in every]
     # As a habit they are micro-batches or ranks. Now and then, they are a resume of one step.
-    habit = any(len(series.rivals) * 2 > len(series.values) for series in every)
-    if habit:
-        for series in every:
-            for step, earlier in series.rivals.items():
-                series.values[step] = (sum(earlier) + series.values[step]) / (len(earlier) + 1)
-    notes.append(
-        f"Found different values for the same step at {count(len(steps), 'step')}, first at "
-        f"{min(steps)}, and took {'their mean' if habit else 'the last'}."
+    habit = any(len(steps) * 2 > len(s) for steps, s in zip(several, every, strict=True))
+    if steps := set().union(*several):
+        notes.append(
+            f"Found different values for the same step at {count(len(steps), 'step')}, first at "
+            f"{min(steps)}, and took {'their mean' if habit else 'the last'}."
+        )
+    losses, norms, rates = (
+        {step: sum(v) / len(v) if habit else v[-1] for step, v in s.items()} for s in every
     )
-
-
-def _points(
-    losses: dict[int, float], norms: dict[int, float], rates: dict[int, float]
-) -> list[Point]:
-    points = []
-    lr = None
-    for step in sorted({**losses, **norms, **rates}):
-        # A rate that was logged between two points goes with the next one.
-        lr = rates.get(step, lr)
+    points, lr = [], None
+    for step in sorted(losses | norms | rates):
+        lr = rates.get(step, lr)  # a rate that was logged between two points goes with the next
         if step in losses or step in norms:
             points.append(Point(step, losses.get(step), norms.get(step), lr))
             lr = None
     return points
+
+
+def _restart(every: list[Series], step: int, replaced: list[int]) -> str:
+    """Drop the abandoned attempt, and return a note on it."""
+    from_scratch = all(step <= next(iter(every[i]), step) for i in replaced)
+    dropped = set()
+    for i, series in enumerate(every):
+        # Another column may already hold the new attempt's value for this very step.
+        while series and next(reversed(series)) >= step + (i not in replaced):
+            dropped.add(series.popitem()[0])
+    cause = "a new run" if from_scratch else "a resume"
+    return (
+        f"The step goes back from {max(dropped)} to {step}. Took that for {cause}, and left out "
+        f"the earlier attempt's {count(len(dropped), 'logged step')}; cut the log to replay those."
+    )

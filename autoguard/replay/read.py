@@ -14,7 +14,7 @@ from autoguard.record.text import count
 from autoguard.replay import columns
 from autoguard.replay.history import EDGE_ROWS, Point, untangled
 from autoguard.replay.sources import read_table
-from autoguard.replay.table import AmbiguousNumberError, Table, decimal_marks, listing, parse, quote
+from autoguard.replay.table import Table, decimal_marks, listing, parse, quote
 
 LARGEST_STEP = 2**53  # past it, floats no longer tell whole numbers apart
 ROUNDS_TO_ZERO = 0.01  # a loss below this can fall to a printed 0 by itself
@@ -25,17 +25,11 @@ Rows = dict[int, tuple[float | None, ...]]  # loss, norm and rate, by the row's 
 
 @dataclass(frozen=True)
 class History:
-    """A past run, cleaned up.
+    """A past run, cleaned up."""
 
-    Attributes:
-        points: In training order, with strictly rising steps. Each has a loss, a norm or both.
-        columns: The file's name for each field of `Point` that it has.
-        notes: What the user should know: whatever was assumed, renumbered or left out.
-    """
-
-    points: list[Point]
-    columns: dict[str, str]
-    notes: list[str]
+    points: list[Point]  # with strictly rising steps; each has a loss, a norm or both
+    columns: dict[str, str]  # the file's name for each field of `Point` that it has
+    notes: list[str]  # whatever was assumed, renumbered or left out
 
 
 def read_history(
@@ -48,24 +42,19 @@ def read_history(
 ) -> History:
     """Read console output, CSV, JSON Lines, `trainer_state.json` or TensorBoard events.
 
-    Each keyword names a column, or is "none" to do without it. Columns that are not named are
-    found by their usual names.
-
-    Raises:
-        InputError: The file is unreadable, ambiguous, too large, or has nothing to replay.
+    Each keyword names a column, or is "none" to do without it; the rest go by their usual names.
+    Raises `InputError` for a file that is unreadable, ambiguous, too large, or has no values.
     """
     options = {"step": step, "loss": loss, "grad_norm": grad_norm, "lr": lr}
     try:
         table = read_table(Path(path), options)
         chosen = columns.choose_values(table, options)
-        marks = decimal_marks(
-            map(table.columns.__getitem__, chosen.values()), table.comma_is_decimal
-        )
+        marks = decimal_marks((table.columns[n] for n in chosen.values()), table.comma_is_decimal)
         rows = _training_rows(table, chosen, marks)
         counter, steps, epochs = _steps(table, rows, chosen, options, marks)
     except LogError:
         raise
-    except (InputError, OSError) as error:
+    except (InputError, OSError, RecursionError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
     points = [Point(number, *rows[row]) for row, number in steps.items()]
     points = untangled(points, list(map(epochs.get, steps)), table.notes)
@@ -96,28 +85,24 @@ def _parsed(table: Table, name: str | None, places: list[int], marks: str) -> Ce
         for place in places:
             values.append(parse(column.get(place), marks))
     except ValueError as error:
-        problem = "is not a number; correct it or leave it empty"
-        if isinstance(error, AmbiguousNumberError):
-            problem = "may have a decimal or a thousands comma; write it with a decimal point"
         where = f"{table.unit} {place}, column {quote(name)}"
-        raise InputError(f"{where}: {quote(column[place])} {problem}") from error
+        raise InputError(f"{where}: {quote(column[place])} {error}") from error
     return values
 
 
 def _clear_padding(losses: Cells, norms: Cells, rates: Cells, notes: list[str]) -> None:
     """Undo a data frame's NaN for "not logged", which shows in the rate: no schedule gives NaN."""
     blank = [index for index, lr in enumerate(rates) if lr != lr]
-    for index in blank:
-        rates[index] = None
     cleared = 0
     for column in (losses, norms):
+        cells = [cell for index in blank if (cell := column[index]) is not None]
         # If real values come without a rate too, a NaN among them may be the divergence itself.
-        if all(cell is None or cell != cell for cell in map(column.__getitem__, blank)) and any(
-            rates
-        ):
+        if all(map(math.isnan, cells)) and any(lr and lr == lr for lr in rates):
+            cleared += len(cells)
             for index in blank:
-                cleared += column[index] is not None
                 column[index] = None
+    for index in blank:
+        rates[index] = None
     if cleared:
         notes.append(
             f"Took {count(cleared, 'NaN')} for 'not logged', since the learning rate is NaN "
@@ -145,7 +130,12 @@ def _steps(
         varies = distinct > 1 or len(rows) <= len(Point._fields)
         counts = distinct == len(rows) if columns.is_epoch(name) else varies
         if named or (counts and len(steps) * 2 > len(rows)):
-            _check_gaps(table, name, steps, rows)
+            gaps = [row for row in rows if row not in steps and rows[row][:2] != (None, None)]
+            if gaps:  # such as a row of totals
+                where = f"{table.unit} {gaps[0]}, column {quote(name)}"
+                if len(gaps) >= len(steps):
+                    raise InputError(f"{where}: not a whole number; --step none counts the rows")
+                table.notes.append(f"Left out {count(len(gaps), 'row')} with no step: see {where}.")
             epoch = next((c for c in candidates if columns.is_epoch(c) and c != name), None)
             return {"step": name}, steps, whole_numbers(epoch)
     table.notes.append("No column counts the steps, so they are numbered from 0; see --step.")
@@ -166,42 +156,21 @@ def _whole(cell: Any, mark: str) -> int | None:
     return int(number or 0) if is_whole else None
 
 
-def _check_gaps(table: Table, name: str, steps: dict[int, int], rows: Rows) -> None:
-    """Report the rows that have a loss or a norm but no step, such as a row of totals."""
-    gaps = [row for row in rows if row not in steps and rows[row][:2] != (None, None)]
-    if not gaps:
-        return
-    where = f"{table.unit} {gaps[0]}"
-    if len(gaps) >= len(steps):
-        cell = quote(table.columns[name].get(gaps[0], ""))
-        raise InputError(
-            f"{where}, column {quote(name)}: {cell} is not a whole number; "
-            "choose another column with --step, or count the rows with --step none"
-        )
-    table.notes.append(
-        f"Left out {count(len(gaps), 'row')} with no whole number under {quote(name)}, "
-        f"first at {where}."
-    )
-
-
 def _with_hidden_nans(points: list[Point], notes: list[str]) -> list[Point]:
     """transformers leaves non-finite losses out of its mean, and logs 0 when all of them were."""
-    start, hidden, seen_zero = 0, [], False
+    hidden: list[int] = []
     places = [index for index, point in enumerate(points) if point.loss is not None]
-    for is_zero, group in groupby(places, key=lambda index: points[index].loss == 0):
-        stretch = list(group)
-        if is_zero:
-            norms = [points[index].grad_norm or 0.0 for index in stretch]
-            before = [points[i].loss or 0.0 for i in places[max(start - EDGE_ROWS, 0) : start]]
-            # A loss that is truly 0 comes down gradually, or has gradients that vary.
-            is_sudden = not seen_zero and bool(before) and median(before) > ROUNDS_TO_ZERO
-            is_final = len(stretch) > 1 and stretch[-1] == places[-1]
-            is_frozen = len({norm for norm in norms if 0 < norm < math.inf}) <= 1
-            if is_frozen and (not all(map(math.isfinite, norms)) or (is_sudden and is_final)):
-                hidden += stretch
-            else:
-                seen_zero = True
-        start += len(stretch)
+    losses = [points[index].loss or 0.0 for index in places]
+    stretches = [list(g) for loss, g in groupby(range(len(places)), losses.__getitem__) if not loss]
+    for stretch in stretches:
+        norms = [points[places[i]].grad_norm or 0.0 for i in stretch]
+        before = losses[max(stretch[0] - EDGE_ROWS, 0) : stretch[0]]
+        # A loss that is truly 0 comes down gradually, or has gradients that vary.
+        is_sudden = len(stretches) == 1 and median(before or [0]) > ROUNDS_TO_ZERO
+        is_final = len(stretch) > 1 and stretch[-1] == len(places) - 1
+        is_frozen = len({norm for norm in norms if 0 < norm < math.inf}) <= 1
+        if is_frozen and (not all(map(math.isfinite, norms)) or (is_sudden and is_final)):
+            hidden += (places[i] for i in stretch)
     for index in hidden:
         points[index] = points[index]._replace(loss=math.nan)
     if hidden:

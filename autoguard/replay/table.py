@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ CHARACTERS_SHOWN = 80  # likewise
 Column = dict[int, Any]  # the cells that are not empty, by their row's place in the file
 
 _MISSING = {"", "none", "null", "undefined", "na", "n/a", "#n/a", "<na>", "-", "--", "\u2014"}
-_WRAPPED = re.compile(r"(?:tensor|array|np\.float\d+)\(\[?([^,\])]+).*\)|\[(.*)\]|'(.*)|=?\"(.*)\"")
+_WRAPPED = re.compile(r"[a-z][\w.]{4,9}\(\[?([^,\])]+).*\)|\[([^,]*)\]|'(.*)|=?\"(.*)\"")
 _SPELLING = str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\u221e": "inf"} | dict.fromkeys(" \xa0\u202f'\u2019", "")
 )
@@ -29,21 +30,13 @@ _SURELY_DECIMAL = {
 
 @dataclass
 class Table:
-    """A log before any column is chosen or any cell is parsed.
+    """A log before any column is chosen or any cell is parsed."""
 
-    Attributes:
-        wanted: Says by a column's name whether to keep its cells. A log can have thousands.
-        unit: What the keys of a column count, for messages.
-        names: Every column in the file.
-        columns: The wanted ones.
-        comma_is_decimal: The file's layout says that 1,234 is a little over one.
-    """
-
-    wanted: Callable[[str], bool]
-    unit: str = "line"
-    names: dict[str, None] = field(default_factory=dict)
+    wanted: Callable[[str], bool]  # whether to keep a column's cells; a log can have thousands
+    unit: str = "line"  # what the keys of a column count, for messages
+    names: dict[str, None] = field(default_factory=dict)  # of every column, wanted or not
     columns: dict[str, Column] = field(default_factory=dict)
-    comma_is_decimal: bool = False
+    comma_is_decimal: bool = False  # the layout says that 1,234 is a little over one
     notes: list[str] = field(default_factory=list)
 
     def column(self, name: str) -> Column | None:
@@ -62,10 +55,6 @@ class Table:
                     raise InputError(f"longer than the limit of {MAX_ROWS:,} rows; replay a part")
 
 
-class AmbiguousNumberError(ValueError):
-    """Nothing in the file says whether the cell's comma sets off decimals or thousands."""
-
-
 def decimal_marks(columns: Iterable[Column], comma_is_decimal: bool) -> str:
     """Return the marks that set off decimals in this file: none, one, or both."""
     text = "\n".join(c.strip() for column in columns for c in column.values() if type(c) is str)
@@ -74,19 +63,15 @@ def decimal_marks(columns: Iterable[Column], comma_is_decimal: bool) -> str:
 
 
 def parse(cell: Any, marks: str) -> float | None:
-    """Return None for a cell that says "not logged"; raise ValueError if it is no number."""
+    """Return None for a cell that says "not logged"; a ValueError says what else is wrong."""
     if cell is None or type(cell) is float:
         return cell
-    if type(cell) is list and len(cell) == 1:
-        return parse(cell[0], marks)
     text = str(cell).strip()  # by way of text, a huge integer is infinite and no error
     if marks != ",":
         try:  # the common spelling, kept fast
             return float(text)
         except ValueError:
             pass
-    if type(cell) is list:
-        raise ValueError(cell)
     if text.lower() in _MISSING:
         return None
     if wrapped := _WRAPPED.fullmatch(text):
@@ -95,10 +80,12 @@ def parse(cell: Any, marks: str) -> float | None:
     if grouped := _GROUPED.fullmatch(text):
         mark, either = grouped[1], _EITHER.fullmatch(text)
         if either and not marks and mark == ",":
-            raise AmbiguousNumberError(text)
+            raise ValueError("may have a decimal or a thousands comma; use a decimal point")
         if not (either and mark in (marks or ".")):
             text = text.replace(mark, "")
-    return float(text.replace(",", "."))
+    with suppress(ValueError):
+        return float(text.replace(",", "."))
+    raise ValueError("is not a number; correct it or leave it empty")
 
 
 def is_number(cell: Any) -> bool:

@@ -17,6 +17,7 @@ def table(header):
         ("loss", "Loss/train", "Loss/test"),
         ("loss", "total_loss", "box_loss,cls_loss"),
         ("loss", "actor/pg_loss", "loss_scale"),
+        ("loss", "aux_loss", "cost,batch_cost"),
         ("loss", "TrainingLoss", "ValidationLoss"),
         ("loss", "test run - loss", "test run - loss__MIN,test run - loss__MAX"),
         ("loss", "lr=0.001 - loss", "lr=0.001 - loss__MIN"),
@@ -40,7 +41,7 @@ def test_usual_names(read, field, expected, others):
     [
         ("step,d_loss,g_loss", "loss: 'd_loss', 'g_loss'; choose one with --loss"),
         ("step,loss,train_loss", "'loss', 'train_loss'"),
-        ("step,loss,loss", "'loss', 'loss#2'"),
+        ("step,loss,loss", "'loss', 'loss#3'"),
         ("Step,a - loss,a - loss__MIN,b - loss", "'a - loss', 'b - loss'; choose"),
         ("loss,d_grad_norm,g_grad_norm", "'d_grad_norm', 'g_grad_norm'; choose .* --grad-norm"),
         ("Wall time,Step,Value", "--loss .*'Wall time', 'Step', 'Value'"),

@@ -149,6 +149,20 @@ STYLES = {
         "",
         "norm",
     ),
+    "a block for each step": (
+        "  --> STEP: {i}/10 -- GLOBAL_STEP: {n}\n    | > loss_ce: 0.3 (0.3)\n"
+        "    | > loss: {loss} (7.1)\n    | > current_lr: {lr}\n\n",
+        "  --> STEP: 1\n    | > loss_ce: 0.1 (0.1)\n    | > loss: 0.2 (0.2)\n\n" * 5,
+        "lr",
+    ),
+    "a part of the loss first": ("step {n} aux_loss 0.3\ntotal_loss {loss}\n", "", ""),
+    "short names": ("s:{n} trl:{loss} lr:{lr} norm:{norm}\n", "s:{n} tel:0.2\n", "norm lr"),
+    "Marian": (
+        "Ep. {e} : Up. {n} : Sen. 1,{n:03},500 : Cost {loss} : gNorm {norm} : L.r. {lr}\n",
+        "[valid] Ep. {e} : Up. {n} : ce-mean-words : 0.2 : new best\n",
+        "norm lr",
+    ),
+    "a cost that is a time": ("cost 0.1s\ncost 0.2s\nit {n} loss {loss}\n", "", ""),
     "a table with the step last": (
         "------\n| grad_norm | {norm} |\n| loss      | {loss} |\n| step      | {n}    |\n------\n",
         "",
@@ -198,6 +212,15 @@ def test_options_name_the_values(read):
     assert read(text, step="t", loss="ce").points[-1] == (40, 4.0, None, None)
 
 
-def test_text_with_no_loss_says_what_was_looked_for(read):
-    with pytest.raises(InputError, match=r"no lines like 'step 10 loss 2\.5'.*--loss"):
-        read("".join(f"step {s.n} | ce {s.loss} | 120\n" for s in STEPS))
+def test_equally_good_losses_on_lines_of_their_own_are_named(read):
+    with pytest.raises(InputError, match="'d_loss', 'g_loss'; choose one with --loss"):
+        read("".join(f"step {s.n}\n  d_loss {s.loss}\n  g_loss {s.norm}\n" for s in STEPS))
+
+
+def test_with_no_known_loss_the_candidates_are_named(read):
+    lines = [f"step {s.n} : seen 1,{s.n:03},500 : ce {s.loss} : ppl {s.norm}" for s in STEPS]
+    with pytest.raises(InputError, match=r"--loss \(the lines have 'ce', 'ppl'\)"):
+        read(PREAMBLE + "\n".join(lines))
+    history = read("".join(f"{line} : gnorm 1.5\n" for line in lines))
+    assert "loss" not in history.columns
+    assert history.notes == ["If the loss is among 'ce', 'ppl', name it with --loss."]

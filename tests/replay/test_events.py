@@ -1,3 +1,4 @@
+import gzip
 import struct
 import sys
 
@@ -56,6 +57,11 @@ def test_a_cut_file_is_read_up_to_the_cut(tmp_path):
     history = read_history(path)
     assert history.points == [(1, 2, None, None)]
     assert "cut short" in history.notes[0]
+
+
+def test_a_packed_file(tmp_path, read):
+    packed = gzip.compress(write(tmp_path, [(1, "loss", 2)]).read_bytes())
+    assert read(packed).points == [(1, 2, None, None)]
 
 
 def test_without_the_extra_the_message_names_it(tmp_path, monkeypatch):

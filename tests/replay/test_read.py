@@ -32,7 +32,7 @@ def test_a_row_of_totals_is_left_out(read):
 
 
 def test_a_named_step_column_must_be_whole(read):
-    with pytest.raises(InputError, match=r"'0\.5' is not a whole number.*--step none"):
+    with pytest.raises(InputError, match=r"line 2, column 't': not a whole number.*--step none"):
         read("t,loss\n0.5,3\n1.5,2\n", step="t")
 
 

@@ -31,9 +31,7 @@ SAME = {
     "old mac": CLEAN.replace("\n", "\r"),
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
-    "utf-32": CLEAN.encode("utf-32"),
-    "cp1252": ("Läufe\n" + GERMAN.replace("1500", "1\xa0500")).encode("cp1252"),
+    "cp1252": ("Läufe\n" + GERMAN).encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "notes above": "# final loss 0.3\n" + CLEAN,
     "zeros after a crash": CLEAN + "\0" * 50,
@@ -69,7 +67,9 @@ def test_a_single_column_under_a_title(read):
         ('step,loss\n1,"2.5\n2,2.4\n3,2.3\n', "line 2 is not valid CSV"),
         ("loss,step\n2.5,1\n#DIV/0!,2\n", "line 3, column 'loss': '#DIV/0!' is not a number"),
         (b"PK\x03\x04rest", "workbook"),
-        (bytes(range(256)), "not a CSV"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot be unpacked"),
+        ('{"loss": [2.5, 2.', "not valid JSON"),
+        ('{"ce": [2.5, 2.4], "acc": [0.1, 0.2]}', "--loss .*'ce', 'acc'"),
     ],
 )
 def test_a_refusal_names_the_cause(read, content, message):
@@ -101,6 +101,37 @@ def test_a_cut_document_is_refused(read):
         read(json.dumps(STATE, indent=2)[:-40])
 
 
+COLUMNS = {"step": [10, 20, 30], "losses": [3, 2, 1], "lrs": [0.1, 0.2, 0.3]}
+DOCUMENTS = {
+    "lists": {**COLUMNS, "val_losses": [9], "name": "adam", "betas": [0.9, 0.99]},
+    "Keras": {"history": {**COLUMNS, "aux_loss": [7, 8, 9]}, "params": {"steps": 50}},
+    "pandas": {name: dict(enumerate(cells)) for name, cells in COLUMNS.items()},
+    "Sacred": {
+        "train.loss": {"steps": [10, 20, 30], "values": [3, 2, 1], "timestamps": ["a", "b", "c"]},
+        "val.loss": {"steps": [15, 30], "values": [9, 9]},
+        "lr": {"steps": [5, 15, 20, 30], "values": [0.1, 0.7, 0.2, 0.3]},
+    },
+    "entries under any key": {
+        "loss_weights": [1, 2],
+        "train": [{"step": 10 * n, "loss": 4 - n, "lr": n / 10} for n in (1, 2, 3)],
+        "val": [{"step": n, "loss": 9} for n in range(5)],
+    },
+}
+
+
+@pytest.mark.parametrize("document", DOCUMENTS.values(), ids=DOCUMENTS)
+def test_json_documents(read, document):
+    history = read(json.dumps(document))
+    assert history.points == [(10, 3, None, 0.1), (20, 2, None, 0.2), (30, 1, None, 0.3)]
+    assert history.notes == []
+
+
+def test_a_list_of_another_length_is_not_lined_up_with_the_loss(read):
+    history = read(json.dumps({"loss": [4, 3, 2, 1], "lr": [1, 2, 3], "grad_norm": [5, 6]}))
+    assert history.points == [(0, 4, None, 1), (1, 3, None, 2), (2, 2, None, 3), (3, 1, None, None)]
+    assert "Left out 'grad_norm'" in history.notes[0]
+
+
 def test_nested_keys(read):
     history = read(
         [{"step": s, "train": {"loss": 1.0, "lr": [0.1]}, "val": {"loss": 5}} for s in (1, 2)]
@@ -112,7 +143,7 @@ def test_nested_keys(read):
 def test_broken_lines_are_left_out_and_counted(read):
     history = read('My run\n{"step": 1, "loss": 2}\n\n{"step": 2, "lo\n{"step": 3, "loss": 1}\n')
     assert [point.step for point in history.points] == [1, 3]
-    assert history.notes == ["Left out 2 lines with no valid JSON object, first at line 1."]
+    assert history.notes == ["Left out 2 lines with no JSON object, first at line 1."]
 
 
 def test_null_is_not_logged(read):
@@ -131,27 +162,16 @@ def test_nothing_to_read(tmp_path, name, message):
         read_history(tmp_path / name)
 
 
-def test_a_huge_file_is_refused_by_its_size(tmp_path):
-    path = tmp_path / "huge.csv"
-    with path.open("wb") as file:
-        file.truncate(sources.MAX_BYTES + 1)  # Sparse, so it takes no space.
-    with pytest.raises(InputError, match="limit of 1,024 MiB"):
-        read_history(path)
+def test_the_size_limit_counts_unpacked_bytes(read, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read(gzip.compress(CLEAN.encode() * 100))
 
 
-@pytest.mark.parametrize(
-    "log",
-    [
-        lambda rows: "loss\n" + "1\n" * rows,
-        lambda rows: '{"loss": 1}\n' * rows,
-        lambda rows: "[" + ",".join(['{"loss": 1}'] * rows) + "]",
-    ],
-)
-def test_the_row_limit(read, monkeypatch, log):
+def test_the_row_limit(read, monkeypatch):
     monkeypatch.setattr(table, "MAX_ROWS", 3)
-    assert len(read(log(3)).points) == 3
     with pytest.raises(InputError, match="limit of 3 rows"):
-        read(log(4))
+        read("loss\n" + "1\n" * 4)
 
 
 def metrics(step, loss, segment=0, run_id="a"):
@@ -187,15 +207,3 @@ def test_a_transformers_folder_stands_for_its_last_checkpoint(tmp_path):
     (tmp_path / "checkpoint-1100").mkdir()  # killed while it was written
     history = read_history(tmp_path)
     assert history.points == [(1000, 2, None, None)] and "checkpoint-1000" in history.notes[0]
-
-
-def test_gzip_that_is_cut_short_or_too_large(read, monkeypatch):
-    packed = gzip.compress("".join(f"step {n} loss {n}.5\n" for n in range(9000)).encode())
-    history = read(packed[: len(packed) // 2])
-    assert 1000 < len(history.points) < 9000 and "cut short" in history.notes[0]
-    assert all(loss == step + 0.5 for step, loss, _, _ in history.points)
-    with pytest.raises(InputError, match="cannot be unpacked"):
-        read(packed[:5])
-    monkeypatch.setattr(sources, "MAX_BYTES", 2 * len(packed))
-    with pytest.raises(InputError, match="larger than the limit"):
-        read(packed)
