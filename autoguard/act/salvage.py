@@ -22,6 +22,7 @@ from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 from autoguard.record.format import OWN_FOLDER
+from autoguard.record.text import describe_error
 
 logger = logging.getLogger("autoguard")
 
@@ -117,7 +118,7 @@ class Salvage:
         return _attempt(partial(write_whole, self.batch), checkpoint.with_suffix(".batch.pt"))
 
     def _save_through(self, save: SaveCheckpoint, path: Path) -> Path | str | None:
-        for optimizer in self.state.optimizers:
+        for optimizer in () if self.state.partitions else self.state.optimizers:
             # Back at step 0 there is no optimizer state, and without it FSDP cannot resume.
             if not optimizer.state and shards.is_sharded(parameters_of(optimizer)):
                 _make_state(optimizer)
@@ -187,6 +188,6 @@ def _attempt(write: SaveCheckpoint, path: Path) -> str | None:
     try:
         written = write(path)
     except Exception as error:
-        logger.warning("autoguard: could not write %s: %s", path, error)
+        logger.warning("autoguard: could not write %s: %s", path, describe_error(error))
         return None
     return None if written is None else str(written)

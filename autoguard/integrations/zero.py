@@ -132,7 +132,11 @@ class Zero(Partitions):
     def _gradient_of(self, param: Any) -> Tensor:
         if self._is_stage_3:
             return self.zero._get_fp32_grad_state_partition(param, False)[0]
-        return param._hp_mapping.get_lp_grad_fragment(param._index_in_param_group)
+        mapping = param._hp_mapping
+        if sums := getattr(self.zero, "fp32_groups_gradient_flat_partition", None):
+            place = mapping.get_hp_fragment_address()  # BF16_Optimizer's fragments are not cut
+            return sums[mapping.param_group_index].narrow(0, place.start, place.numel)
+        return mapping.get_lp_grad_fragment(param._index_in_param_group)
 
     def _read_settings(self) -> None:
         for own, group in zip(self.param_groups, self.inner.param_groups, strict=True):

@@ -79,6 +79,18 @@ def _false_alarms(results: list[Result]) -> str:
     return f"{fmean(high):.2%}" if high else ""
 
 
+def _statuses(results: list[Result], counts: Callable[[Result], bool]) -> str:
+    return _share(counts(result) for result in results if result.run.status)
+
+
+def _is_true(result: Result) -> bool:
+    return result.run.status in result.true_statuses
+
+
+def _comforts(result: Result) -> bool:
+    return result.run.status in ("clean", "rescued") and result.true_statuses == {"troubled"}
+
+
 TOTALS: dict[str, Measure] = {
     "healthy runs stopped": lambda rs: _share(r.run.stopped for r in _healthy(rs)),
     f"healthy runs that score {UNHARMED}": lambda rs: _share(r.passed for r in _healthy(rs)),
@@ -90,6 +102,11 @@ TOTALS: dict[str, Measure] = {
     f"extra passes in {LONG:,}+ steps, changing data": lambda rs: _extra_passes(rs, True),
     f"gradual failures with a lead of {LEAD} steps": _foreseen,
     f"healthy steps with a risk of {HIGH_RISK}": _false_alarms,
+    "statuses that are true": lambda rs: _statuses(rs, _is_true),
+    "statuses that withhold judgement": lambda rs: _statuses(
+        rs, lambda r: r.run.status == "unjudged"
+    ),
+    "statuses that call a failed run well": lambda rs: _statuses(rs, _comforts),
 }
 
 
@@ -145,8 +162,8 @@ def describe(result: Result) -> str:
     parts = [f"{_outcome(result):9} {result.contender} {case}: {max(result.score, 0):.3f}"]
     if not case.healthy:
         parts.append(f"fails at {result.draw.failure_step}")
-    if run.stopped:
-        parts.append("STOPPED")
+    if run.status:
+        parts.append(f"said {run.status}")
     steps = defaultdict(list)
     for decision in run.decisions:
         steps[decision.action].append(decision.step)
@@ -178,7 +195,7 @@ def write_json(results: Sequence[Result], path: Path) -> None:
             **{name: getattr(job, name) for name in ("optimizer", "steps", "clip")},
             **{name: getattr(result, name) for name in ("contender", "score", "passed")},
             **{name: getattr(result, name) for name in ("identical", "lead")},
-            **{name: getattr(run, name) for name in ("stopped", "recomputes", "seconds")},
+            **{name: getattr(run, name) for name in ("stopped", "status", "recomputes", "seconds")},
             "failure_step": result.draw.failure_step,
             "risk": [round(risk, 3) for risk in run.curve.risk],
             "decisions": [asdict(decision) for decision in run.decisions],

@@ -142,6 +142,16 @@ class Result:
         return max(self.score, 0.0) < score(self.draw.unguarded, self.draw.reference) - SEED_NOISE
 
     @property
+    def true_statuses(self) -> set[str]:
+        """What `--check` may say of it. Between a failure and a rescue, either is true."""
+        if self.run.stopped:
+            return {"stopped"}
+        well = {"clean"} if self.identical else {"rescued"}
+        if self.score >= RESCUED:
+            return well
+        return {"troubled"} | (well if self.score >= FAILED else set())
+
+    @property
     def identical(self) -> bool:
         return self.run.weights_hash == self.draw.unguarded.weights_hash
 

@@ -43,6 +43,7 @@ class Run:
     recomputes: float  # forward passes that the guard asked for, averaged over the learners
     curve: Curve
     decisions: list[Decision]
+    status: str | None = None
 
 
 class _Counter:
@@ -102,6 +103,7 @@ def train(job: Job, guard_type: type[Guard]) -> Run:
         recomputes=recompute.calls / len(guards),
         curve=curve,
         decisions=first.decisions,
+        status=first.status,
     )
 
 

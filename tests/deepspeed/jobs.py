@@ -20,6 +20,7 @@ def load_deepspeed():
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch emulates it on any CPU
     return deepspeed
 
 

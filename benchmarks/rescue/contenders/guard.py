@@ -27,6 +27,7 @@ class Guard:
     package: str | None = None  # the installed distribution behind it, for the cache key
     cacheable = True
     risk: float | None = None
+    status: str | None = None  # its verdict on the run, once closed
 
     def __init__(self, learner: Learner, first: "Guard | None" = None) -> None:
         """`first` is the guard of the run's first learner, when this one is a later learner."""

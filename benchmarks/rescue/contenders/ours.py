@@ -1,6 +1,10 @@
 """autoguard with its defaults, in its two ways of use."""
 
+import io
 import logging
+from contextlib import redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
@@ -20,10 +24,12 @@ class AutoGuard(Guard):
         super().__init__(learner, first)
         # The runner prints the decisions itself, under the name of their run.
         logging.getLogger("autoguard").setLevel(logging.CRITICAL + 1)
+        self.folder = None
         if isinstance(first, AutoGuard):
             options = {"share_with": first.optimizer}
         else:
-            options = {"on_decision": self._record}
+            self.folder = TemporaryDirectory()
+            options = {"on_decision": self._record, "log_path": Path(self.folder.name, "log")}
         self.optimizer = GuardedOptimizer(
             learner.optimizer, learner.model, scaler=learner.scaler, **options
         )
@@ -56,7 +62,14 @@ class AutoGuard(Guard):
         self.risk = self.optimizer.risk
 
     def close(self) -> None:
+        from autoguard.cli import main
+        from autoguard.cli.commands import CHECK_STATUSES
+
         self.optimizer.close()
+        if self.folder is not None:
+            with self.folder as folder, redirect_stdout(io.StringIO()):
+                code = main(["log", f"{folder}/log", "--check"])
+            self.status = next(name for name, each in CHECK_STATUSES.items() if each == code)
 
 
 class AutoGuardLossAlone(AutoGuard):
