@@ -65,7 +65,7 @@ CONDA_oldest := python=3.10 "pytorch=2.4.*=cpu*" "numpy=1.26"
 PIP_oldest := "lightning==2.4.*" "pytorch-lightning==2.4.*" "transformers==4.51.*" \
 	"accelerate==1.6.*" "scipy==1.11.*" "pydantic==2.5.*"
 CONDA_newest := python=3.13 "pytorch=*=cpu*"
-PIP_newest := bitsandbytes galore-torch torchao peft trl
+PIP_newest := bitsandbytes galore-torch torchao peft trl wandb mlflow-skinny
 
 $(ENVS)/%/.ready: pyproject.toml requirements-test.txt
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge pip $(CONDA_$*)

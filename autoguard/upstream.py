@@ -92,8 +92,19 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def plain_name(name: str) -> str:
+    """A module's path without the levels that wrappers add."""
+    return ".".join(level for level in name.split(".") if level not in WRAPPER_LEVELS)
+
+
 def pre_hooks(module: nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
+
+
+def drop_forward_hooks(module: nn.Module, kind: type) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, kind)]:
+            del hooks[key]
 
 
 def is_flat_shard(param: Tensor) -> bool:

@@ -141,6 +141,9 @@ def test_pre_hooks():
     module = nn.Identity()
     module.register_forward_pre_hook(print)
     assert upstream.pre_hooks(module) == [print]
+    module.register_forward_hook(len)
+    upstream.drop_forward_hooks(module, type(print))
+    assert module(3) == 3 and not upstream.pre_hooks(module)
 
 
 def test_mark_stepped():

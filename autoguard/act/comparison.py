@@ -62,6 +62,12 @@ class Recompute:
     has_backward: bool = False
     rewind: Callable[[], Any] = tuple
 
+    def evaluate(self) -> Tensor:
+        self.rewind()
+        if (loss := self.loss()) is None:
+            raise TypeError("no loss was returned")
+        return loss if isinstance(loss, Tensor) else torch.tensor(loss, dtype=torch.float64)
+
 
 class Comparison:
     """Every method is collective, and answers alike on all ranks.
@@ -124,11 +130,13 @@ class Comparison:
     def replay(self, batch: Sequence[Recompute]) -> Tensor:
         """Forward and backward once more, for the diagnosis of a run that is about to stop."""
         loss, self.running = torch.tensor(math.nan), True
+        put_back = mark_streams({weight.device for weight in self._state.weights})
         try:
             for part in batch:
-                loss = torch.as_tensor(part.loss())
-                if loss.requires_grad and not part.has_backward:
-                    loss.backward()
+                with torch.enable_grad():
+                    loss = part.evaluate()
+                    if loss.requires_grad and not part.has_backward:
+                        loss.backward()
                 if self._ranks.size == 1 and not loss.isfinite().all():
                     break
         except Exception:
@@ -136,6 +144,7 @@ class Comparison:
                 raise
         finally:
             self.running = False
+            put_back()
         return loss
 
     def _first_time(self, evaluate: Callable[[bool], float | None]) -> float | None:
@@ -169,7 +178,7 @@ class Comparison:
             try:
                 self.running = True
                 with _without_trace(self._state, batch, self.watchers, lockstep, with_grad):
-                    loss = fmean(map(_loss_of, batch))
+                    loss = fmean(float(shards.local(part.evaluate())) for part in batch)
             except counts_as_nan:
                 loss = math.nan
             except _AnotherRankFailed:
@@ -203,13 +212,6 @@ def copy_containers(batch: Any) -> Any:
     if type(batch) is dict:
         return {key: copy_containers(value) for key, value in batch.items()}
     return copy.copy(batch) if isinstance(batch, dict | UserDict) else batch
-
-
-def _loss_of(part: Recompute) -> float:
-    part.rewind()
-    if (loss := part.loss()) is None:
-        raise TypeError("no loss was returned")
-    return float(shards.local(loss) if isinstance(loss, Tensor) else loss)
 
 
 class _AnotherRankFailed(BaseException):

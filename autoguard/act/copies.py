@@ -11,14 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autoguard.act import memory
 from autoguard.act.device import Device
 from autoguard.act.replicas import Division
 from autoguard.act.tree import Outline, size_of
-from autoguard.measure.gradients import by_kind
 
 # Steps. Snapshots come 16 apart at the least, and a step's own read must not queue behind a slice.
 DRAIN_STEPS = 15
@@ -207,11 +205,3 @@ class Copier:
         if copy.landing is not None:
             copy.landing.synchronize()
             self._follow(copy, None)
-
-
-def sample_of(tensors: Sequence[Tensor], values: int = 32) -> Tensor:
-    """A few values from all over each, to tell later whether it has been written to."""
-    dense = [t for t in tensors if t.numel() and not t.is_complex() and 0 not in t.stride()]
-    views = [t.as_strided((min(t.numel(), values),), (max(t.numel() // values, 1),)) for t in dense]
-    kinds = [torch.cat([views[i] for i in kind]).float() for kind in by_kind(views)]
-    return torch.cat(kinds) if kinds else torch.zeros(0)

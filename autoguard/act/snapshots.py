@@ -12,11 +12,12 @@ from torch import Tensor
 
 from autoguard import upstream
 from autoguard.act import replicas
-from autoguard.act.copies import Copier, Copy, sample_of
+from autoguard.act.copies import Copier, Copy
 from autoguard.act.device import Device
 from autoguard.act.interrupts import see_through
 from autoguard.act.state import Part, TrainingState
 from autoguard.act.tree import Outline
+from autoguard.measure.fingerprint import Fingerprint
 from autoguard.measure.gradients import parameters_of
 from autoguard.measure.meter import Scalar
 from autoguard.measure.ranks import Ranks, is_collective_failure
@@ -353,7 +354,7 @@ class Snapshots:
         """A write through `.data` is not counted, so it takes a sample too."""
         tensors = Outline.of([part.get() for part in parts])[1]
         writes = upstream.total_version([value for _, _, value in self._state.optimizer_tensors()])
-        return writes, sample_of(list(filter(self._device.holds, tensors)))
+        return writes, Fingerprint([t for t in tensors if self._device.holds(t)].copy).last.values
 
     def _all_parts(self) -> dict[str, Part]:
         # A forward pass may have moved the model's buffers since they were last saved.

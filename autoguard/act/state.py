@@ -179,10 +179,20 @@ class TrainingState:
             for place, param in enumerate(parameters_of(optimizer))
         }
         for model in self.models:
-            names.update({id(param): plain_name(name) for name, param in model.named_parameters()})
+            names.update(
+                {id(param): upstream.plain_name(name) for name, param in model.named_parameters()}
+            )
         for share, whole in (item for each in self.partitions for item in each.originals.items()):
             names[id(share)] = names.get(id(whole), names[id(share)])
         return names
+
+    def places(self) -> list[dict[str, Any]]:
+        """Where each parameter group is, and the name that the user gave it, if any."""
+        return [
+            {"optimizer": index, "group": place, "name": group.get("name")}
+            for index, optimizer in enumerate(self.optimizers)
+            for place, group in enumerate(optimizer.param_groups)
+        ]
 
     def optimizer_tensors(self) -> Iterator[tuple[Tensor, str, Tensor]]:
         """The parameter, key and value of each floating-point tensor of optimizer state."""
@@ -191,11 +201,6 @@ class TrainingState:
                 for key, value in entries.items() if isinstance(entries, dict) else ():
                     if isinstance(value, Tensor) and value.is_floating_point():
                         yield param, key, value
-
-
-def plain_name(name: str) -> str:
-    """A module's path without the levels that wrappers add."""
-    return ".".join(level for level in name.split(".") if level not in upstream.WRAPPER_LEVELS)
 
 
 def state_of(optimizer: Optimizer) -> dict[Any, Any]:

@@ -12,18 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from autoguard.cli import export
-from autoguard.cli.timeline import Selection, Timeline, print_timeline
+from autoguard.cli.timeline import Selection, Timeline
 from autoguard.diagnose import guide
 from autoguard.record.format import InputError
-from autoguard.record.incidents import find_incidents
-from autoguard.record.reader import (
-    Record,
-    find_logs,
-    follow_records,
-    read_records,
-    to_decision,
-    to_metrics,
-)
+from autoguard.record.reader import Record, find_logs, follow_records, read_records, to_decision
 from autoguard.record.segments import Segments
 from autoguard.record.text import count, printable
 from autoguard.record.verdict import NOTHING_RECORDED, judge
@@ -34,6 +26,7 @@ if TYPE_CHECKING:
 
 # 1 is a log that cannot be read, and 2 a wrong option.
 CHECK_STATUSES = {"clean": 0, "rescued": 3, "stopped": 4, "unfinished": 5, "troubled": 6}
+CHECK_STATUSES |= {"unjudged": 7}
 
 CAVEAT = (
     "Replay cannot know how the run would have answered a remedy, and cannot try older weights. "
@@ -79,6 +72,11 @@ def _add_log(subparsers: Any) -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print one JSON object a line")
     formats.add_argument("--csv", action="store_true", help="print CSV with a header")
+    for flag, printer, text in (
+        ("--advice", export.print_advice, "print the advice for the next run as JSON"),
+        ("--schedule", export.print_schedule, "print the rate of each surviving update as CSV"),
+    ):
+        formats.add_argument(flag, dest="print_run", action="store_const", const=printer, help=text)
     statuses = ", ".join(f"{code} {status}" for status, code in CHECK_STATUSES.items())
     parser.add_argument(
         "--check", action="store_true", help=f"exit with the status of the last run: {statuses}"
@@ -94,7 +92,7 @@ def _log(args: argparse.Namespace) -> int:
     else:  # read to the end first: a script must not get half of a damaged log
         records = list(read_records(args.path, args.run_id))
     segments = Segments()
-    timeline = None if args.json or args.csv else Timeline(segments, selection)
+    timeline = None if args.json or args.csv or args.print_run else Timeline(segments, selection)
     print_decision = export.print_csv if args.csv else export.print_json
     if args.csv:
         export.print_csv_header()
@@ -105,14 +103,16 @@ def _log(args: argparse.Namespace) -> int:
             sys.stdout.flush()
             continue
         segments.add(record)
-        if not timeline and record["kind"] == "decision" and to_decision(record) in selection:
+        listed = (args.json or args.csv) and record["kind"] == "decision"
+        if listed and to_decision(record) in selection:
             print_decision(to_decision(record))
     if timeline:
         timeline.print_rest()
+    if (runs := segments.by_run()) and args.print_run:
+        args.print_run(runs[-1])
     if not args.check:
         return 0
-    runs = segments.by_run()
-    verdict = judge(runs[-1], find_incidents(runs[-1])) if runs else NOTHING_RECORDED
+    verdict = judge(runs[-1]) if runs else NOTHING_RECORDED
     _print(sys.stdout if timeline else sys.stderr, "", f"{verdict.status}: {verdict.headline}.")
     return CHECK_STATUSES[verdict.status]
 
@@ -174,28 +174,11 @@ def _add_report(subparsers: Any) -> None:
 def _report(args: argparse.Namespace) -> int:
     logs = find_logs(args.path, args.run_id)
     _refuse_to_overwrite(args.output, logs)
-    decisions, metrics, summaries = [], [], []
-    unfinished = False
-    for record in read_records(args.path, args.run_id):
-        kind = record["kind"]
-        if kind == "decision":
-            decisions.append(to_decision(record))
-        elif kind == "metrics":
-            metrics.append(to_metrics(record))
-        elif kind == "summary":
-            summaries.append(record)
-        if kind in ("start", "summary"):
-            unfinished = kind == "start"
-    write_report(
-        args.output,
-        title=str(logs[0] if len(logs) == 1 else args.path),
-        decisions=decisions,
-        metrics=metrics,
-        summaries=summaries,
-        note="The log has no summary yet: the run is still going, or it was killed."
-        if unfinished
-        else None,
-    )
+    segments = Segments.of(read_records(args.path, args.run_id))
+    note = None
+    if any(run[-1].summary is None for run in segments.by_run()[-1:]):
+        note = "The log has no summary yet: the run is still going, or it was killed."
+    write_report(args.output, str(logs[0] if len(logs) == 1 else args.path), segments, note)
     print(f"Wrote {printable(args.output)}")
     return 0
 
@@ -250,17 +233,16 @@ def _replay(args: argparse.Namespace) -> int:
     decisions, metrics = replay(
         history.points, config, with_metrics=bool(args.output or not args.json)
     )
+    segments = Segments.of([*metrics, *decisions])
     if args.json:
         for decision in decisions:
             export.print_json(decision)
     else:
-        print_timeline(decisions, metrics)
+        Timeline(segments, Selection()).print_rest()
         print()
     _print(remarks, CAVEAT)
     if args.output:
-        note = " ".join([CAVEAT, *account])
-        title = f"Replay of {args.file}"
-        write_report(args.output, title=title, decisions=decisions, metrics=metrics, note=note)
+        write_report(args.output, f"Replay of {args.file}", segments, " ".join([CAVEAT, *account]))
         _print(remarks, f"Wrote {args.output}")
     return 0
 

@@ -1,13 +1,17 @@
-"""Prints decisions for scripts and spreadsheets."""
+"""Prints decisions, advice and schedules for scripts and spreadsheets."""
 
 import csv
 import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from autoguard.record.advice import advise
+from autoguard.record.evidence import measure
 from autoguard.record.format import encode, to_strict
-from autoguard.record.incidents import measure
+from autoguard.record.lineage import surviving_rates
+from autoguard.record.segments import Segment
 from autoguard.record.text import printable
 from autoguard.record.types import Decision
 
@@ -34,6 +38,18 @@ def print_csv(decision: Decision) -> None:
             json.dumps(to_strict(decision.evidence)),
         ]
     )
+
+
+def print_advice(run: Sequence[Segment]) -> None:
+    advice = vars(advise(run))
+    advice["notes"] = [{"topic": topic, "text": text} for topic, text in advice["notes"]]
+    print(json.dumps(to_strict(advice), indent=2))
+
+
+def print_schedule(run: Sequence[Segment]) -> None:
+    _print_cells(["step", "lr"])
+    for step, rate in enumerate(surviving_rates(run)):
+        _print_cells([step, rate])
 
 
 def _print_cells(cells: list[Any]) -> None:

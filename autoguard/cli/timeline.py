@@ -7,23 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autoguard.record.incidents import (
-    Incident,
-    diagnosis_rows,
-    find_incidents,
-    is_notice,
-    whereabouts,
-)
+from autoguard.record.advice import advise
+from autoguard.record.evidence import diagnosis_rows, is_notice, whereabouts
+from autoguard.record.incidents import Incident, find_incidents
 from autoguard.record.segments import Segment, Segments
 from autoguard.record.text import count, printable
-from autoguard.record.types import Decision, Metrics
-from autoguard.record.verdict import closing_notes
+from autoguard.record.types import Decision
 
 ACTION_WIDTH = len("undo_rollback")
 LABEL_WIDTH = len("Suspected:")
 MIN_WIDTH = 60  # columns; narrower wrapping is harder to read than none
-
-_SUMMARY_COUNTS = ("steps", "applied", "skipped", "discarded")
 
 
 @dataclass(frozen=True)
@@ -37,11 +30,6 @@ class Selection:
         if self.actions and decision.action not in self.actions:
             return False
         return self.steps is None or decision.step in self.steps
-
-
-def print_timeline(decisions: Sequence[Decision], metrics: Sequence[Metrics] = ()) -> None:
-    """Print decisions to standard output, grouped into incidents."""
-    Timeline(Segments.of(decisions, metrics), Selection()).print_rest()
 
 
 class Timeline:
@@ -72,13 +60,13 @@ class Timeline:
                 if final or resumed or segment.summary is not None:
                     self._print_ending(segment, resumed)
             if final and run is not runs[-1]:
-                self._print_notes(closing_notes(run))
+                self._print_notes(advise(run).notes)
 
     def print_rest(self) -> None:
         """Print whatever is left, for a log that will not grow."""
         self.print_new(final=True)
         runs = self._segments.by_run()
-        notes = closing_notes(runs[-1]) if runs else []
+        notes = advise(runs[-1]).notes if runs else []
         decisions = [d for run in runs for s in run for d in s.decisions]
         if not decisions:
             remark = "." if notes else ": the guard saw no reason to intervene."
@@ -182,6 +170,4 @@ class Timeline:
 
 def _describe_summary(summary: Mapping[str, Any]) -> str:
     outcome = str(summary.get("outcome") or "ended").capitalize()
-    counts = [f"{summary[key]:,} {key}" for key in _SUMMARY_COUNTS if summary.get(key) is not None]
-    detail = summary.get("message") or ", ".join(counts)
-    return f"{outcome}: {detail}" if detail else f"{outcome}."
+    return f"{outcome}: {summary['message']}" if summary.get("message") else f"{outcome}."

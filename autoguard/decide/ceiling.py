@@ -14,11 +14,13 @@ class Group:
         scheduled: The rate that the schedule asks for now.
         cap: The most that it may have; None when it is not cut.
         peak: The highest scheduled rate since the cut. Dividing by it keeps the decay's shape.
+        top: The highest in the whole run.
     """
 
     scheduled: float = 0.0
     cap: float | None = None
     peak: float = 0.0
+    top: float = 0.0
 
     @property
     def scale(self) -> float:
@@ -77,6 +79,7 @@ class Ceiling:
         del self.groups[len(scheduled) :]
         for group, rate in zip(self.groups, scheduled, strict=True):
             group.scheduled, group.peak = rate, rate if by_hand else max(group.peak, rate)
+            group.top = max(group.top, rate)
 
     def cut(self, rates: Sequence[float]) -> None:
         """A group that is at rest just now gets the highest of the others' caps."""

@@ -100,7 +100,7 @@ def watch(turn: Turn) -> Asking[None]:
     incident.gaps = gaps = [*incident.gaps[1 - looks :], gap if math.isfinite(gap) else 0.0]
     early, late = median(gaps[: looks // 2]), median(gaps[-looks // 2 :])
     if losses and len(gaps) >= looks // 2 and min(late, fmean(gaps)) < t.DATA * min(margin, rise):
-        _accept(turn, best, incident, "older weights do as badly")
+        _accept(turn, best, incident, measured=True)
     elif losses and late > margin and len(gaps) >= looks // 2:
         judges = yield from can_loss_judge(turn)
         lasting = len(gaps) == looks and late > t.HEALING * early
@@ -115,7 +115,7 @@ def watch(turn: Turn) -> Asking[None]:
         if suspect and (yield from can_loss_judge(turn)):
             _undo(turn, best, incident, "")
         elif step - incident.since >= t.WAIT or not (suspect or risen):
-            _accept(turn, best, incident, "nothing shows the weights to be the cause")
+            _accept(turn, best, incident, measured=False)
 
 
 def _has_second_sign(turn: Turn, incident: Incident) -> bool:
@@ -132,9 +132,10 @@ def _undo(turn: Turn, best: Block, incident: Incident, proof: str) -> None:
     remedy.for_finite_trouble(turn, damaged=True)
 
 
-def _accept(turn: Turn, best: Block, incident: Incident, why: str) -> None:
+def _accept(turn: Turn, best: Block, incident: Incident, measured: bool) -> None:
     moved = f"the loss moved from {number(best.loss)} to {number(turn.recent.latest)}"
-    turn.reason = "data_changed"
+    why = "older weights do as badly" if measured else "no older weights could be tried on it"
+    turn.reason = "data_changed" if measured else "unexplained"
     if not turn.run.first_time("data_changed"):
         turn.run.swing = incident.peak
     turn.note("rebaseline", f"{moved}, and {why}; took that as normal", old_loss=best.loss)

@@ -111,7 +111,7 @@ def _hold_back(turn: Turn) -> None:
             skip(turn)
             return
         if not seen.overflow:
-            recent.peak, turn.reason = max(recent.peak, seen.grad_norm or 0.0), "data_changed"
+            recent.peak, turn.reason = max(recent.peak, seen.grad_norm or 0.0), "unexplained"
             turn.note("rebaseline", f"{turn.why}; such batches keep coming, so took them as normal")
     if seen.overflow:
         turn.plan.update, turn.plan.left_to_scaler = False, True

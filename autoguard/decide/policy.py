@@ -164,19 +164,13 @@ class Policy:
     def finish(self, step: int, touched: bool) -> Plan:
         """Undoes proven damage, unless the weights were `touched` after the last step."""
         turn, run = self._between_steps(step), self.run
-        recent, better = turn.recent, self._proven_better()
+        better = self._proven_better()
         self._end_trial(turn, restore=not touched)
         if better is not None and not (touched or turn.is_over):
             turn.reason, lost = "run_ended", run.budgets.updates - better.updates
             message = f"the run ended with damaged weights; rolled back to step {better.step}"
             turn.note("rollback", message, to_step=better.step, discarded_steps=lost)
             turn.load(better)
-        elif recent.age >= 2 * t.HISTORY and recent.losses and (first := recent.first or 0.0) > 0:
-            low = min([recent.level, *(low for _, low, _ in run.progress.lows)])
-            comparable = len(run.recents) == 1 and not (run.cannot_judge or run.progress.since)
-            if comparable and first - low < t.CLEAR_WIN * first and run.first_time("not_learning"):
-                ends = f"from {number(first)} to {number(recent.level)}"
-                turn.notice("not_learning", f"the run has not learnt: the loss went {ends}")
         return self._as_mode_allows(turn)
 
     def vouched(self) -> Snapshot | None:

@@ -36,7 +36,7 @@ RUN = (
 BUDGETS = ("skips", "rollbacks", "cuts", "updates", "furthest")
 BACKOFF = ("until", "wait", "lost_at")
 CEILING = ("jumped", "flat")
-GROUP = ("scheduled", "cap", "peak")
+GROUP = ("scheduled", "cap", "peak", "top")
 RECENT = ("age", "first", "losses", "norms", "peak", "unusable")
 PROGRESS = ("since", "proven_rate", "waste", "mark")
 BLOCK = ("age", "loss", "noise", "norm", "rates", "moves")
@@ -100,7 +100,8 @@ def from_version_2(old: Mapping[str, Any]) -> Record:
     budgets, own = Budgets(**_fields(old["budgets"], BUDGETS)), old["optimizers"]
     run = RunState(budgets=budgets, **_fields(old, ("next_snapshot", "dead", "tried")))
     run.said, run.expects_change = list(old.get("said", [])), old.get("expects_change", False)
-    groups = [Group(**_fields(group, GROUP)) for each in own for group in each["groups"]]
+    rates = [_fields(group, GROUP[:-1]) for each in own for group in each["groups"]]
+    groups = [Group(**each, top=each["peak"]) for each in rates]
     run.ceiling = Ceiling(groups, jumped=any(each["ceiling"]["jumped"] for each in own))
     if run.ceiling.cap is not None or old["last_rollback"]:
         run.backoff.begin(old["calm_since"])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from autoguard import upstream
-from autoguard.diagnose.probe import Hook, is_compiled_away
+from autoguard.diagnose.hooks import Hook, is_compiled_away
 from autoguard.diagnose.ranges import fields_of, tensors_in
 from autoguard.measure import gradients
 
@@ -39,7 +39,7 @@ class Calls:
             if not (compiled or isinstance(model, torch.jit.ScriptModule)):
                 hook = Hook(self._note_training)
                 hook.ran = True  # a step that never calls the model itself must not hide it
-                self._handles.append(model.register_forward_pre_hook(hook, with_kwargs=True))
+                self._handles.append(hook.add(model.register_forward_pre_hook, with_kwargs=True))
 
     def unwatch(self) -> None:
         while self._handles:

@@ -11,20 +11,22 @@ from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from autoguard import upstream
 from autoguard.act.state import TrainingState
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import warning
 from autoguard.diagnose.origin import agree_on
-from autoguard.diagnose.ranges import dtype_name
+from autoguard.diagnose.pace import PaceCheck
 from autoguard.diagnose.runaway import LossFall
+from autoguard.diagnose.settings import lacks_moments
+from autoguard.diagnose.stillness import IdleCheck, RoundingCheck
 from autoguard.measure import gradients
 from autoguard.measure.meter import Reading
 from autoguard.measure.ranks import Ranks
-from autoguard.measure.shards import is_dtensor, is_sharded, local
+from autoguard.measure.shards import is_dense_float, is_sharded, local
+from autoguard.predict.observation import Observation
 
 Remedy = Literal["none", "restore_buffers", "stop"]
 
@@ -33,7 +35,6 @@ BUFFER_REMEDIES: dict[str, Remedy] = {
     "stop": "stop",
     "observe": "none",
 }
-FLOATS = (torch.float32, torch.float64, *gradients.HALVES)
 
 HUGE = 1e12  # no choice of units needs more; stiffness in pascals is 2e11
 OUTLYING = 1e8  # times the tensor's median size, or times 1 if that is larger
@@ -43,12 +44,6 @@ HUGE_BLAMED_FOR = 200  # steps; a run that has lasted longer was not ruined by i
 LOOK_STEPS = 4  # updates for which a gradient is followed through backward
 PILED_STEPS = 2  # of those; a loop that clears at every other step has the fault too
 LOOK_AGAIN = 200  # updates, at least, between two looks
-
-ROUNDING_STEPS = 32  # updates; enough for stochastic rounding or a rare large update to show
-ROUNDING_WINDOWS = 2  # in a row; a rollback can undo the moves of one
-LOST_SHARE = 0.75  # at a sound rate, large weights such as embeddings lose their updates too
-SAMPLED_TENSORS, SAMPLED_VALUES = 16, 256
-PEAK_SHARE = 0.5  # of the initial rate; below it a schedule is warming up or winding down
 
 
 class Alert(NamedTuple):
@@ -87,6 +82,8 @@ class Checks:
         self._buffers = BufferCheck(state)
         self._clearing: dict[int, ClearingCheck] = defaultdict(partial(ClearingCheck, state))
         self._rounding: dict[int, RoundingCheck] = defaultdict(RoundingCheck)
+        self._idle: dict[int, IdleCheck] = defaultdict(partial(IdleCheck, state))
+        self._pace = PaceCheck()
         self._falls: dict[int, LossFall] = defaultdict(LossFall)
         self._huge: Fault | None = None
         self._floorless: Fault | None = None
@@ -99,19 +96,28 @@ class Checks:
             return gradients.stack([state_screen, buffers]).sum()
         return buffers + state_screen if state_screen else buffers
 
-    def after_reading(self, index: int, reading: Reading, ranks: Ranks) -> None:
+    def screen_idle(self, index: int, params: Sequence[Tensor]) -> Tensor | float:
+        return self._idle[index].screen(params)
+
+    def after_reading(self, seen: Observation, reading: Reading, ranks: Ranks) -> None:
         """Collective."""
-        loss, norm = reading.loss, reading.grad_norm or 0.0
+        index, loss, norm = seen.optimizer, reading.loss, reading.grad_norm or 0.0
         self._steps += 1
+        if self._steps == 1 and lacks_moments(self._state, ranks):
+            self._pace.first_losses = []
+        for found in self._pace.note(seen, self._state.places() if seen.moves else ()):
+            self.report(found)
         if reading.has_news:
             news, self.news = ranks.gather(self.news), []
             for found in chain.from_iterable(news):
-                self._report(found)
+                self.report(found)
         if self._steps == 1 and (fault := agree_on(partial(huge_parameter, self._state), ranks)):
             harmful = not abs(loss or 0.0) < ABSURD_LOSS
             harmful |= reading.scale is None and not math.isfinite(norm)
             self._huge = fault
             self.alerts.append(Alert(fault, "stop" if harmful else "none"))
+        if fault := self._idle[index].find(reading.idle > 0, ranks):
+            self.alerts.append(Alert(fault))
         if not math.isfinite(norm):
             return  # the step is skipped, which puts the buffers back
         find_spoilt = partial(self._buffers.find, self._mode == "protect")
@@ -119,7 +125,7 @@ class Checks:
             self.alerts.append(Alert(fault, BUFFER_REMEDIES[self._mode]))
         if loss is not None and math.isfinite(loss):
             self._falls[index].note(loss, norm)
-            self._report(self._falls[index].fault)
+            self.report(self._falls[index].fault)
 
     def after_update(self, index: int, params: Sequence[Tensor]) -> None:
         self._clearing[index].after_update(params)
@@ -132,7 +138,7 @@ class Checks:
 
     def note_floorless(self, fault: Fault) -> None:
         self._floorless = fault
-        self._report(fault)
+        self.report(fault)
 
     def take_alerts(self) -> list[Alert]:
         alerts, self.alerts = self.alerts, []
@@ -148,7 +154,7 @@ class Checks:
         for check in self._clearing.values():
             check.close()
 
-    def _report(self, fault: Fault | None) -> None:
+    def report(self, fault: Fault | None) -> None:
         if fault is not None and fault.cause not in self._reported:
             self._reported.add(fault.cause)
             self.alerts.append(Alert(fault))
@@ -156,7 +162,7 @@ class Checks:
 
 def huge_parameter(state: TrainingState) -> Fault | None:
     """A trained parameter that looks like uninitialised memory. For start-up: it reads values."""
-    weights = [w for w in state.weights if _is_plain(w) and local(w).numel()]
+    weights = [w for w in state.weights if is_dense_float(w) and local(w).numel()]
     sizes = gradients.stack(_largest([local(w) for w in weights])).tolist() if weights else []
     for weight, size in zip(weights, sizes, strict=True):
         if not OUTLYING < size < math.inf:
@@ -228,7 +234,7 @@ class BufferCheck:
         tables = [upstream.own_buffers(part) for model in self._models for part in model.modules()]
         slots = {id(buffer): (table, key) for table in tables for key, buffer in table.items()}
         live = self._buffers.live().items()
-        self._slots = {i: slots[id(b)] for i, b in live if id(b) in slots and _is_plain(b)}
+        self._slots = {i: slots[id(b)] for i, b in live if id(b) in slots and is_dense_float(b)}
         self._saved_count = len(self._buffers.saved())
 
 
@@ -276,7 +282,7 @@ class ClearingCheck:
 
     def _look(self, param: Tensor) -> None:
         self._next_look = self._updates + max(LOOK_AGAIN, self._updates)
-        if is_sharded([param]) or not _is_plain(param):
+        if is_sharded([param]) or not is_dense_float(param):
             return
         # Unlike a hook on the parameter, this one does not run under `torch.autograd.grad`.
         with torch.enable_grad():
@@ -305,96 +311,7 @@ class ClearingCheck:
             self.close()
 
 
-class RoundingCheck:
-    """Finds half-precision weights that their updates are too small to move.
-
-    It ends for good once the weights have been seen to move, or there are none in half precision.
-    """
-
-    def __init__(self) -> None:
-        self._done = False
-        self._updates = self._lost_windows = 0
-        self._rate = 0.0
-        self._sample: list[tuple[Tensor, Tensor, Tensor]] = []  # parameter, values, has gradient
-
-    def after_update(self, optimizer: Optimizer, params: Sequence[Tensor]) -> Fault | None:
-        self._updates += 1
-        if self._done or self._updates % ROUNDING_STEPS != 1:
-            return None
-        halves = [p for p in params if p.dtype in gradients.HALVES and _is_plain(p)]
-        if not halves or _compensates(optimizer):
-            self._done = True
-            return None
-        earlier, self._rate = self._rate, _rate_near_peak(optimizer)
-        share = self._lost_share() if 0 < self._rate <= earlier else None
-        self._take_sample(halves)
-        if share is None:
-            return None
-        self._lost_windows += 1
-        self._done = share < LOST_SHARE or self._lost_windows == ROUNDING_WINDOWS
-        if self._done:
-            self._sample = []
-        if not self._done or share < LOST_SHARE:
-            return None
-        details = {"share": share, "steps": ROUNDING_STEPS, "lr": self._rate}
-        return Fault("lost_updates", None, {**details, "dtype": dtype_name(halves[0].dtype)})
-
-    def _take_sample(self, halves: list[Tensor]) -> None:
-        moving = [p for p in halves if _has_dense_gradient(p) and local(p).numel()]
-        # Gains start at one, where half precision loses their updates in any run.
-        chosen = [p for p in moving if p.ndim > 1] or moving
-        chosen = chosen[:: math.ceil(len(chosen) / SAMPLED_TENSORS) or 1]
-        self._sample = [(p, _spread(p).clone(), _spread(p.grad) != 0) for p in chosen]
-
-    def _lost_share(self) -> float | None:
-        """Of the weights that had a gradient then and have one now. One host read."""
-        counts = []
-        for param, before, pushed in self._sample:
-            if _has_dense_gradient(param):
-                pushed = pushed & (_spread(param.grad) != 0)
-                both = torch.stack([pushed & (_spread(param) == before), pushed])
-                counts.append(both.sum(1).float() * (local(param).numel() / len(before)))
-        lost, total = gradients.stack(counts).sum(0).tolist() if counts else (0, 0)
-        return lost / total if total else None
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """The bytes of a quantised tensor are not the numbers that its dtype says."""
-    known = type(tensor) in (Tensor, nn.Parameter) or is_dtensor(tensor)
-    return known and tensor.dtype in FLOATS and _is_dense(tensor)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_meta
-
-
-def _has_dense_gradient(param: Tensor) -> bool:
-    return param.grad is not None and _is_dense(param.grad) and param.grad.shape == param.shape
-
-
 def _largest(tensors: list[Tensor]) -> list[Tensor]:
     """Unlike a 2-norm, this is finite for any finite values."""
     with torch.no_grad():
         return list(upstream.foreach_norm(tensors, math.inf))
-
-
-def _spread(tensor: Any) -> Tensor:
-    values = local(tensor).flatten()
-    # An odd stride visits every column of a matrix whose width is a power of two.
-    return values[:: len(values) // SAMPLED_VALUES | 1]
-
-
-def _rate_near_peak(optimizer: Optimizer) -> float:
-    """The largest rate, or zero where a schedule holds it low on purpose."""
-    rate, peak = (
-        max(float(group.get(key) or 0.0) for group in optimizer.param_groups)
-        for key in ("lr", "initial_lr")
-    )
-    return rate if rate >= PEAK_SHARE * peak else 0.0
-
-
-def _compensates(optimizer: Optimizer) -> bool:
-    """Whether the optimizer keeps what rounding cuts off, to add it later."""
-    entries = next(iter(optimizer.state.values()), None)
-    keys = " ".join(map(str, entries)) if isinstance(entries, dict) else ""
-    return any(word in keys for word in ("kahan", "compensation", "master"))

@@ -23,12 +23,8 @@ class Diagnosis:
     """Why a run was stopped. `str()` gives the readable message.
 
     Attributes:
-        cause: For programs: `initial_state`, `stored_state`, `optimizer_update`,
-            `ids_out_of_range`, `bad_input`, `forward`, `fp16_overflow`, `loss_function`,
-            `backward`, `non_finite_buffer`, `uncleared_gradients`, `unbounded_loss`,
-            `no_targets`, `outlying_batches`, `learning_rate` or `unknown`. `lost_updates` is
-            only ever a warning's reason.
-            Later releases may add more.
+        cause: For programs, such as `bad_input`. `autoguard explain` lists them all, and later
+            releases may add more.
         seen: What was measured.
         suspected: The likely cause. Unlike `seen`, it is an inference.
         tried: The remedies that were tried.

@@ -102,6 +102,14 @@ EDGES = {
     **dict.fromkeys(("atan2", "angle"), "at the origin"),
     **dict.fromkeys(("linalg_svd", "linalg_eigh"), "where two values of the spectrum are equal"),
 }
+IDLE = {
+    "no_gradient": (
+        "No gradient, or a zero one",
+        "They are unused, or cut off by detach(), no_grad() or re-entrant checkpointing.",
+    ),
+    "unmoved": ("Not moved by their gradient", "Their rate is too small to change them."),
+    "no_optimizer": ("In no optimizer", "They were made or unfrozen after the optimizer was."),
+}
 HELD = {
     "NaN": "held NaN",
     "infinity": "held an infinity",
@@ -323,30 +331,35 @@ def _backward(_: str | None, d: Details) -> Words:
     seen = ["The loss was finite." if d["loss_known"] else "No loss was given."]
     seen += ["The modules' outputs were finite." if d["watched"] else "The modules went unwatched."]
     seen += [f"Non-finite gradients: {which}{f' and {more} more' if more else ''}."]
+    name = d.get("call") or d.get("operation")
     if "masked_after" in d:
         seen += [f"Outside the modules, {d['masked_after']}() returned a non-finite value."]
-    if "operation" in d:
-        seen += [f"The first bad gradient came from the derivative of {d['operation']}()."]
-    suspected = (
-        "The bad value is born in backward. An operation after those parameters has no finite "
-        "derivative: sqrt, pow, norm or acos at the edge of its range, or a NaN (a missing "
-        "target, say) that is masked only after use."
-    )
-    advice = "Add an epsilon inside such operations, and mask NaN before the loss."
-    if "masked_after" in d and d["loss_known"]:
+    if name:
+        where = f" at {d['line']}" if d.get("line") else ""
+        seen += [f"The first bad gradient came from the derivative of {name}(){where}."]
+    spoilt = "argument" in d and not math.isfinite(d["low"] + d["high"])
+    if "argument" in d:
+        held = "was not finite" if spoilt else f"ran from {d['low']:.4g} to {d['high']:.4g}"
+        source = "" if d["trained"] else ", which is data,"
+        seen += [f"Its tensor argument {d['argument']}{source} {held}."]
+    if "input" in d:
+        seen += [f"The input {d['input']} held non-finite values, in {_rows(d)}."]
+    advice = "Keep its argument away from there, with a clamp or an epsilon inside the call."
+    if spoilt or ("masked_after" in d and d["loss_known"]):
         suspected = (
-            "A NaN (a missing target, or the unused branch of torch.where) is masked only after "
-            "use. The gradient is spoilt in backward, where 0 times NaN is NaN."
+            "A NaN or an infinity is masked only after use. The gradient is spoilt in backward, "
+            "where 0 times either is NaN."
         )
         advice = "Select or replace the bad entries before the operation, not after it."
-    elif edge := EDGES.get(d.get("operation", "")):
-        suspected = f"In backward, {d['operation']}() has no finite derivative {edge}."
-        advice = "Keep its argument away from there, with a clamp or an epsilon inside the call."
-    elif "operation" not in d:
-        advice += " torch.autograd.detect_anomaly() names the operation."
+    elif name:
+        edge = EDGES.get(d["operation"], "at some of those values")
+        suspected = f"In backward, {name}() has no finite derivative {edge}."
+    else:
+        suspected = "The bad value is born in backward, in an operation after those parameters."
+        advice = "torch.autograd.detect_anomaly() names the operation."
     if not d["watched"]:
         suspected += " Or a module makes NaN in a position that the loss ignores."
-    if not d["loss_known"]:
+    if not d["loss_known"] and not name:
         suspected += " Or the loss itself is not finite: step(loss=loss) would tell."
     return Words(" ".join(seen), suspected, f"{advice} {NO_RATE}")
 
@@ -396,6 +409,53 @@ def _lost_updates(_: str | None, d: Details) -> Words:
         f"Their updates are lost: they are too small for {d['dtype']}, and round to nothing.",
         "Keep the weights in fp32 and use autocast, or use an optimizer with stochastic rounding "
         "or Kahan summation.",
+    )
+
+
+def _idle_parameters(_: str | None, d: Details) -> Words:
+    kinds = [kind for kind in IDLE if d[kind]]
+    if not kinds:
+        return Words(f"After {d['steps']} steps, the idle parameters have begun to train.", "", "")
+    named = [f"{IDLE[kind][0]}: {', '.join(map(repr, d[kind]))}." for kind in kinds]
+    return Words(
+        f"{d['count']} trainable tensors did not train in {d['steps']} steps. {' '.join(named)}",
+        " ".join(IDLE[kind][1] for kind in kinds),
+        "If that is meant, freeze them.",
+    )
+
+
+def _zero_lr(_: str | None, d: Details) -> Words:
+    return Words(
+        f"The learning rate has been zero since step {d['since']}, and the run goes on.",
+        "The schedule has run out: it is stepped too often, or was told too few steps."
+        if d["peak"]
+        else "The scheduler is not being stepped, so its warm-up has not begun.",
+        "Step the scheduler once for each update, and give it the true number of them.",
+    )
+
+
+def _too_fast(_: str | None, d: Details) -> Words:
+    name = f" ({d['name']!r})" if d["name"] else ""
+    return Words(
+        f"In optimizer {d['optimizer']}, group {d['group']}{name}, the weights keep moving by "
+        f"{d['move']:.3g} times their first size in {d['steps']} steps.",
+        f"That is far too fast: its scheduled rate of {d['lr']:.3g} is too high.",
+        "Try a fifth of that, or less.",
+    )
+
+
+def _fresh_optimizer(_: str | None, d: Details) -> Words:
+    if not d:
+        return Words(
+            "The run resumed with no optimizer state.",
+            "The checkpoint lacks Adam's moments, so the first updates are far larger than usual.",
+            "Save and load the optimizer's state, or warm the rate up again.",
+        )
+    return Words(
+        f"The optimizer began with no state, and its first updates took the loss from "
+        f"{d['from']:.3g} to {d['to']:.3g}.",
+        "With no moments yet, Adam moves every weight by the full rate.",
+        "If this is a resume, load the optimizer's state too. Otherwise warm the rate up.",
     )
 
 
@@ -525,6 +585,10 @@ WORDS: dict[str, Callable[[str | None, Details], Words]] = {
     "uncleared_gradients": _uncleared_gradients,
     "unbounded_loss": _unbounded_loss,
     "lost_updates": _lost_updates,
+    "idle_parameters": _idle_parameters,
+    "zero_lr": _zero_lr,
+    "too_fast": _too_fast,
+    "fresh_optimizer": _fresh_optimizer,
     "no_targets": _no_targets,
     "outlying_batches": _outlying_batches,
     "learning_rate": _learning_rate,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from autoguard.diagnose.diagnosis import Fault
-from autoguard.diagnose.probe import Hook, hookable
+from autoguard.diagnose.hooks import Hook, hookable
 from autoguard.measure.shards import is_dtensor
 
 STEPS = 8  # each check is a host read, and a table that is too small shows early
@@ -31,7 +31,7 @@ class IdCheck:
             # A subclass with a forward of its own may map the ids first.
             if type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):
                 hook = Hook(self._check, name)
-                self._handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+                self._handles.append(hook.add(module.register_forward_pre_hook, with_kwargs=True))
 
     def retire(self) -> None:
         """Hooks that never ran were compiled away, and removing those would cause a recompile."""

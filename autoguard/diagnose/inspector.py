@@ -27,6 +27,7 @@ from autoguard.diagnose.probe import Probe, Trace
 from autoguard.measure import gradients
 from autoguard.measure.meter import Reading
 from autoguard.measure.ranks import Ranks
+from autoguard.predict.observation import Observation
 
 ARMED_STEPS = 12  # after each fault; covers a rollback and the updates that follow
 # A rare fault is not back that soon. Until one is caught, the watch is this long, once each.
@@ -37,7 +38,8 @@ MEMORY_STEPS = 200
 NAMED_PARAMETERS = 8
 KEPT_BATCHES = 64  # a whole epoch can pass without a step, as SWA's last does
 SAVED_SKIPS = 3  # batches; enough to see what they share
-LOGGED_DETAILS = ("operation", "input", "rows", "row_count", "micro_batch", "error", "value")
+LOGGED_DETAILS = {"operation", "line", "argument", "error", "value"}
+LOGGED_DETAILS |= {"input", "rows", "row_count", "micro_batch"}
 
 
 class Inspector:
@@ -89,16 +91,20 @@ class Inspector:
             self.probe.pause()
         return self._checks.screen(state_screen)
 
-    def check(self, index: int, reading: Reading, ranks: Ranks) -> list[Alert]:
-        """Collective. The faults that no bad step would show. `index` is the optimizer's.
+    def screen_idle(self, index: int, params: Sequence[Tensor]) -> Tensor | float:
+        """For the reading's `idle`. No host read."""
+        return self._checks.screen_idle(index, params)
+
+    def check(self, seen: Observation, reading: Reading, ranks: Ranks) -> list[Alert]:
+        """Collective. The faults that no bad step would show.
 
         Call it before the buffers are saved, and before `inspect`.
         """
         loss, norm = reading.loss, reading.grad_norm
-        self._checks.after_reading(index, reading, ranks)
+        self._checks.after_reading(seen, reading, ranks)
         if loss is not None and norm is not None and math.isfinite(norm):
             if math.isfinite(loss):
-                self._look_at_falling_loss(index, ranks)
+                self._look_at_falling_loss(seen.optimizer, ranks)
             elif self.nan_loss is None:
                 self._look_at_harmless_loss(ranks)
         return self._checks.take_alerts()
@@ -147,6 +153,8 @@ class Inspector:
         fault = agree_on(find, ranks)
         if fault is not None:
             self._faults.append((step, fault))
+            if fault.cause == "backward" and "operation" in fault.details:
+                self._checks.report(fault)  # skips may keep the run alive, and hide the bug
         elif bad_step and not math.isfinite(reading.loss or 0.0):
             self._unseen_at = step
         if fault is not None or bad_step:
@@ -172,18 +180,16 @@ class Inspector:
         return self._raised
 
     def replay(self, closure: Callable[[], Any]) -> None:
-        """Runs the step's batch again under the probe, on every rank, and puts the RNG back."""
+        """Runs the step's batch again under the probe, on every rank."""
         self._arm(1)
         self.probe.traces_backward = True
         for _ in range(2):  # the first run finds the module, so that the second can trace it
             self.probe.clear()
             self._calls.clear()
-            devices = {w.device.index for w in self._state.weights if w.is_cuda}
-            with torch.random.fork_rng(sorted(devices)), torch.enable_grad():
-                try:
-                    loss = closure()
-                finally:
-                    self.probe.pause()
+            try:
+                loss = closure()
+            finally:
+                self.probe.pause()
             trace = self._trace = self.probe.take()
             if trace is None:
                 continue
@@ -198,8 +204,8 @@ class Inspector:
             return {}
         if not _is_located(fault):
             return {"parameters": fault.details["parameters"]}
-        details = {key: fault.details[key] for key in LOGGED_DETAILS if key in fault.details}
-        if fault.cause != "bad_input":
+        details = {key: value for key, value in fault.details.items() if key in LOGGED_DETAILS}
+        if fault.cause == "ids_out_of_range":
             details.pop("rows", None)  # a table's size
         return {"origin": fault.cause, "module": fault.module, **details}
 
@@ -379,6 +385,7 @@ class Inspector:
             "loss_known": loss_known,
             "watched": trace is not None,
             **(origin.in_backward(trace) if trace else {}),
+            **self._bad_rows(minus_infinity=False),
         }
         return Fault("backward", bad[0].rpartition(".")[0] or bad[0], details) if bad else None
 

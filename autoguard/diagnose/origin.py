@@ -11,7 +11,7 @@ from torch import nn
 from autoguard.diagnose.batch import bad_rows
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import WORDS
-from autoguard.diagnose.probe import Event, Operation, Trace
+from autoguard.diagnose.probe import Event, Operation, Trace, is_built_in
 from autoguard.diagnose.ranges import Range, dtype_name, largest
 from autoguard.measure.ranks import Ranks
 from autoguard.record.text import describe_error
@@ -65,14 +65,14 @@ def suspects(events: list[Event]) -> set[nn.Module]:
     cut_short = list(takewhile(lambda e: not e.entering and not e.ranges, reversed(events)))
     entries += [event.caller for event in cut_short[-1:]]
     modules = (entry.module for entry in entries if entry)
-    return {module for module in modules if _is_loss(module) or not _is_built_in(module)}
+    return {module for module in modules if _is_loss(module) or not is_built_in(module)}
 
 
 def may_hold_loss(models: list[nn.Module]) -> set[nn.Module]:
     """Loss modules, and the outer two levels, where a model that returns its loss computes it."""
     outer = {module for model in models for module in (model, *model.children())}
     losses = {module for model in models for module in model.modules() if _is_loss(module)}
-    return losses | {module for module in outer if not _is_built_in(module)}
+    return losses | {module for module in outer if not is_built_in(module)}
 
 
 def spoils_output(trace: Trace) -> bool:
@@ -132,8 +132,19 @@ def in_backward(trace: Trace) -> dict[str, Any]:
         if not all(r.finite for r in derivative.inputs):
             break
         if not all(r.finite for r in derivative.outputs):
-            return {**details, "operation": derivative.name}
+            return {**details, "operation": derivative.name, **_at_fault(derivative.call)}
     return details
+
+
+def _at_fault(call: Operation | None) -> dict[str, Any]:
+    """The argument that was not finite, or else the trained one that came nearest to zero."""
+    if call is None or not call.inputs:
+        return {}
+    ranked = ((r.finite, not r.trained, max(r.low, -r.high, 0.0)) for r in call.inputs)
+    index = min(enumerate(ranked), key=lambda each: each[1])[0]
+    given = call.inputs[index]
+    found = {"call": call.name, "line": call.line, "argument": index + 1}
+    return {**found, "low": given.low, "high": given.high, "trained": given.trained}
 
 
 def floorless_loss(trace: Trace) -> Fault | None:
@@ -228,7 +239,7 @@ def _describe(
     """`entry` opened the module whose own code ran; None for code outside every module."""
     details = {
         "type": type(entry.module).__name__ if entry else None,
-        "built_in": entry is not None and _is_built_in(entry.module),
+        "built_in": entry is not None and is_built_in(entry.module),
         "after": before.name if before and not before.entering else None,
         "dtype": dtype_name(value.dtype),
         "largest_input": largest(before.ranges) if before else None,
@@ -279,11 +290,6 @@ def _outputs(last: Event | None) -> dict[str, Any]:
         "after": None if last.entering else last.name,
         "masked": last.ranges[0].minus_infinity,
     }
-
-
-def _is_built_in(module: nn.Module) -> bool:
-    """Also the wrapper of `torch.compile`, which tracing would make compile again."""
-    return type(module).__module__.startswith("torch.")
 
 
 def _lookup_out_of_range(entry: Event) -> dict[str, int] | None:

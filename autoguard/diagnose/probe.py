@@ -4,11 +4,11 @@ It is armed only after trouble. It changes no value and draws no random number.
 """
 
 import math
+import os
 import re
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,13 +19,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from autoguard import upstream
-from autoguard.act.state import plain_name
+from autoguard.diagnose.hooks import Hook, hookable, is_compiled_away
 from autoguard.diagnose.ranges import Range, ranges_of, read, tensors_in
-from autoguard.measure.shards import is_capturing
 
 MAX_EVENTS = 50_000  # bounds the memory when forward passes go on without a step
 MAX_OPERATIONS = 2_000  # between two events; bounds the cost of a long loop
 MAX_DERIVATIVES = 20_000  # of one step; a transformer layer has about 50
+CALL = "autoguard"  # our key in the metadata of a node of the backward pass
 OPERATORS = dict.fromkeys(("truediv", "rtruediv", "itruediv", "rdiv", "idiv"), "div")
 OPERATORS |= dict.fromkeys(("rpow", "ipow"), "pow")
 
@@ -36,6 +36,8 @@ class Operation(NamedTuple):
     Attributes:
         terms: The values of its first input for each value of its result: a mean's divisor.
         ignore_index: The label that a classification loss leaves out.
+        line: Where the user's code made it, if derivatives are being recorded.
+        call: For a derivative, the call that it belongs to, if that was traced.
     """
 
     name: str
@@ -43,6 +45,8 @@ class Operation(NamedTuple):
     outputs: list[Range]
     terms: int | None = None
     ignore_index: int | None = None
+    line: str | None = None
+    call: "Operation | None" = None
 
 
 @dataclass(eq=False)
@@ -76,41 +80,6 @@ class Trace(NamedTuple):
     events: list[Event]
     outside: list[Operation]
     derivatives: list[Operation]
-
-
-class Hook:
-    """Calls `method(name, module, ...)` for as long as the method's owner lives.
-
-    It leaves no trace in a copy of the model, or in compiled code.
-    """
-
-    def __init__(self, method: Callable[..., Any] | None = None, name: str = "") -> None:
-        self._method = method and weakref.WeakMethod(method)
-        self._name = name
-        self.ran = False
-
-    def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or self._method is None or is_capturing():
-            return None
-        self.ran = True
-        method = self._method()
-        return None if method is None else method(self._name, *arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model, such as an EMA, must not report to this guard.
-        return Hook, ()
-
-
-def hookable(models: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
-    for model in models:
-        for name, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                yield plain_name(name), module
-
-
-def is_compiled_away(module: nn.Module) -> bool:
-    """Compiled code checks the hooks of a module that had any, so one more would recompile it."""
-    return any(isinstance(hook, Hook) and not hook.ran for hook in upstream.pre_hooks(module))
 
 
 class Tracer(TorchFunctionMode):
@@ -160,6 +129,7 @@ class Tracer(TorchFunctionMode):
         if sink is None or len(sink) >= MAX_OPERATIONS or name == "get" or _fills(args, kwargs):
             return func(*args, **kwargs)
         inputs = ranges_of((args, kwargs))  # first, as the call may work in place
+        earlier = {tensor.grad_fn for tensor in tensors_in((args, kwargs))}
         result = func(*args, **kwargs)
         given, made = (next(tensors_in(side), None) for side in ((args, kwargs), result))
         if given is None or made is None or name.startswith(("empty", "new_empty")):
@@ -168,13 +138,19 @@ class Tracer(TorchFunctionMode):
             terms = given.numel() // max(made.numel(), 1)
             name, ignored = OPERATORS.get(name, name), kwargs.get("ignore_index")
             sink.append(Operation(name, inputs, ranges_of(result), terms, ignored))
+            if self.derivatives is not None and made.grad_fn is not None:
+                sink[-1] = sink[-1]._replace(line=_users_line())
+                for node in _nodes(made, MAX_OPERATIONS, earlier):
+                    node.metadata[CALL] = sink[-1]
         return result
 
     def _backward(self, loss: Any, run: Callable[[], Any]) -> Any:
         if (sink := self.derivatives) is None or not isinstance(loss, Tensor):
             return run()
         handles = [
-            node.register_hook(partial(_note_derivative, sink, node.name()))
+            node.register_hook(
+                partial(_note_derivative, sink, node.name(), node.metadata.get(CALL))
+            )
             for node in _nodes(loss, MAX_DERIVATIVES - len(sink))
         ]
         try:
@@ -213,8 +189,8 @@ class Probe:
             if is_compiled_away(module):
                 continue
             self._handles += [
-                module.register_forward_pre_hook(Hook(self._enter, name), with_kwargs=True),
-                module.register_forward_hook(Hook(self._exit, name), always_call=True),
+                Hook(self._enter, name).add(module.register_forward_pre_hook, with_kwargs=True),
+                Hook(self._exit, name).add(module.register_forward_hook, always_call=True),
             ]
 
     def disarm(self) -> None:
@@ -280,11 +256,20 @@ class Probe:
         event.ranges = ranges_of(values)
         self._events.append(event)
         self._open = running
-        if running is not None and running.module in self.suspects:
+        if running is not None and self._is_traced(running.module):
             self._operations = self._tracer.start(may_nest=True)
         elif running is None and self._learning and sum(map(len, self._outside)) < MAX_EVENTS:
             self._operations = self._tracer.start(may_nest=False)
             self._outside += [] if self._operations is None else [self._operations]
+
+    def _is_traced(self, module: nn.Module) -> bool:
+        """A derivative's fault leaves no sign in the forward pass, so any code may hold it."""
+        return module in self.suspects or (self.traces_backward and not is_built_in(module))
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Also the wrapper of `torch.compile`, which tracing would make compile again."""
+    return type(module).__module__.startswith("torch.")
 
 
 def _fills(args: Any, kwargs: Any) -> bool:
@@ -292,19 +277,29 @@ def _fills(args: Any, kwargs: Any) -> bool:
     return any(isinstance(v, float) and not math.isfinite(v) for v in (*args, *kwargs.values()))
 
 
-def _nodes(loss: Tensor, limit: int) -> set[Any]:
+def _nodes(loss: Tensor, limit: int, earlier: Container[Any] = ()) -> set[Any]:
     """The steps of the backward pass, but for those that only store a parameter's gradient."""
     found: set[Any] = set()
     waiting = deque([loss.grad_fn])
     while waiting and len(found) < limit:
         node = waiting.popleft()
-        if node is not None and node not in found and node.next_functions:
+        if node is not None and node not in found and node not in earlier and node.next_functions:
             found.add(node)
             waiting += (earlier for earlier, _ in node.next_functions)
     return found
 
 
-def _note_derivative(sink: list[Operation], node: str, made: Any, given: Any) -> None:
+def _users_line() -> str | None:
+    frames = upstream.callers()
+    own = ("torch.", "autoguard.")
+    frame = next((f for f in frames if not upstream.module_of(f).startswith(own)), None)
+    return frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _note_derivative(
+    sink: list[Operation], node: str, call: Operation | None, made: Any, given: Any
+) -> None:
     """The node of `linalg.vector_norm` is called "LinalgVectorNormBackward0"."""
     words = re.findall(r"[A-Z][a-z0-9]*", re.sub(r"Backward\d*$", "", node))
-    sink.append(Operation("_".join(words).lower() or node, ranges_of(given), ranges_of(made)))
+    name = "_".join(words).lower() or node
+    sink.append(Operation(name, ranges_of(given), ranges_of(made), call=call))

@@ -14,7 +14,7 @@ from autoguard.diagnose.explain import names_a_bug
 from autoguard.record.types import Decision
 
 RECENT_STEPS = 400
-FEWEST = 9  # values, for three medians
+FEWEST = 6  # values, two for each third
 GROWTH = 10.0  # from each third of the values to the next; bad batches on one scale stay level
 SYMPTOMS = ("forward", "loss_function", "backward", "outlying_batches", "unknown")
 

@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator
 
-from autoguard.act.state import TrainingState, state_of
+from autoguard.act.state import TrainingState, members_of, state_of
 from autoguard.diagnose.audit import Audit, is_absurd
 from autoguard.diagnose.explain import section
 from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 
 Notice = tuple[str, str]  # a warning's reason and message
+# A schedule such as Noam's scales an initial rate of 1 to 10. Far above that, it is mistyped.
+LARGEST_FACTOR = 100.0
 
 
 def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
     for optimizer in state.optimizers:
-        # Under a warm-up the mistyped number is the initial rate, not yet the current one.
-        rates = (
-            group.get(key, 0) for group in optimizer.param_groups for key in ("lr", "initial_lr")
+        now, initial = (
+            max(float(group.get(key) or 0) for group in optimizer.param_groups)
+            for key in ("lr", "initial_lr")
         )
-        rate = max(float(rate or 0) for rate in rates)
+        rate = initial if is_absurd(initial / LARGEST_FACTOR, optimizer) else now
         if is_absurd(rate, optimizer):
             yield (
                 "absurd_lr",
@@ -32,6 +34,13 @@ def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
             "divide by zero; use fp32 weights with autocast, or bf16 "
             f"({section('optimizer_update')})",
         )
+
+
+def lacks_moments(state: TrainingState, ranks: Ranks) -> bool:
+    """Collective. Whether an optimizer keeps averages, as Adam does, and none has any yet."""
+    members = (member for each in state.optimizers for member in members_of(each))
+    keeps = any("betas" in group for member in members for group in member.param_groups)
+    return keeps and not any(ranks.gather(next(state.optimizer_tensors(), None) is not None))
 
 
 def check_moments(

@@ -22,9 +22,9 @@ from autoguard.decide.policy import Policy
 from autoguard.diagnose import ids, settings, stopping
 from autoguard.diagnose.audit import non_finite
 from autoguard.diagnose.diagnosis import Fault
-from autoguard.diagnose.explain import explain
+from autoguard.diagnose.explain import explain, warning
+from autoguard.diagnose.hooks import Hook
 from autoguard.diagnose.origin import agree
-from autoguard.diagnose.probe import Hook
 from autoguard.engine import checkpoint, custody, startup
 from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Monitor
@@ -61,6 +61,7 @@ class Controller:
         # Made before the first step, they wait for it: a trainer loads its checkpoint after them.
         self._requests: list[tuple[Any, ...]] = []
         self.carried: dict[str, Any] | None = None  # a checkpoint's snapshot, until the first step
+        self._resumed = False
         self.take_up(TrainingState())
 
     def take_up(self, state: TrainingState) -> None:
@@ -109,6 +110,13 @@ class Controller:
         impossible = attempt(Task.AUDIT, audit.impossible_moments) or []
         for notice in settings.check_moments(state, impossible, ranks, reset=mode == "protect"):
             self.notice(*notice)
+        if (
+            self._resumed
+            and self.policy.run.budgets.updates
+            and settings.lacks_moments(state, ranks)
+        ):
+            self.notice("fresh_optimizer", warning(Fault("fresh_optimizer")))
+        self._resumed = False
         if mode != "observe":
             parts = self.monitor, self.scale, self.optional
             self.actuator = Actuator(state, self.config, *parts, self.recorder.warn_once)
@@ -121,7 +129,7 @@ class Controller:
             for model in state.models if ranks.size == 1 else ():
                 if not isinstance(model, torch.jit.ScriptModule):
                     self.save_hooks.enter_context(
-                        model.register_state_dict_pre_hook(Hook(self._before_save))
+                        Hook(self._before_save).add(model.register_state_dict_pre_hook)
                     )
             if self.actuator.store.budget:
                 attempt(Task.SNAPSHOTS, state.note_first_values)
@@ -272,8 +280,18 @@ class Controller:
         self.monitor.close()
         self.ids.remove()
         self.save_hooks.close()
-        self.recorder.finish(self.step, outcome)
+        self.recorder.finish(self.step, outcome, self._rates())
         self.first_step = self.actuator = None
+
+    def _rates(self) -> list[dict[str, Any]]:
+        """Of each parameter group, for the summary."""
+        return [
+            {**place, "peak_lr": group.top, "cap": group.cap, "factor": group.scale}
+            | {"final_lr": max(group.scheduled, 0.0) * group.scale}
+            for place, group in zip(
+                self.state.places(), self.policy.run.ceiling.groups, strict=False
+            )
+        ]
 
     # Checkpoints and copies.
 
@@ -296,10 +314,11 @@ class Controller:
             if (
                 stored["state"] != self.state_dict()["state"]
             ):  # accelerate loads what it has just saved
-                self.recorder.finish(self.step, "interrupted")
+                self.recorder.finish(self.step, "interrupted", self._rates())
                 self.recorder.resume(tally)
                 self.recorder.thinner.load_state_dict(saved.thinner)
             self.step, self.policy, self.scale.usable = saved.step, policy, saved.usable_scale
+            self._resumed = True
         self.first_step = self.actuator = None
         self.carried = stored.get("snapshot") if stored else None
         self.attempt(Task.BUFFERS, self.state.buffers.save)
@@ -313,7 +332,7 @@ class Controller:
         return {**{name: getattr(self, name) for name in kept}, "process_group": group}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(stored)
+        vars(self).update(stored, _resumed=False)
         self.take_up(self.state)
 
     # Logging.

@@ -99,6 +99,10 @@ class Engine:
     def log_to(self, path: str | None) -> None:
         self._control.recorder.writer = None if path is None else LogWriter(path)
 
+    def journal_to(self, write: Callable[[list[str]], Any]) -> None:
+        """Until `release`, the first rank calls it with the recent decisions at each new one."""
+        self._control.recorder.journal_to = write
+
     def check_ids(self, model: nn.Module | None) -> None:
         """For forward passes that come before training. None ends it."""
         self._control.ids.remove() if model is None else self._control.ids.watch(model)
@@ -112,6 +116,7 @@ class Engine:
         self._control.monitor.close()
         self._control.save_hooks.close()
         self._control.take_up(TrainingState())
+        self._control.recorder.journal_to = None
         self._stepper = Stepper(self._control)
 
     # What can be read.

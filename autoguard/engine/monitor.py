@@ -160,7 +160,9 @@ class Monitor:
         norm, unclipped = norms or (None, 0.0)
         groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
         rates = [rate for optimizer in state.optimizers for rate in scheduled_rates(optimizer)]
-        totals.append(unclipped)
+        params = [param for own, _ in members for param in own]
+        idle = self._attempt(Task.CHECKS, self.inspector.screen_idle, team[0], params)
+        totals += [unclipped, 0.0 if idle is None else idle]
         if moves_due:
             moves = self._attempt(Task.UPDATES, self.movement.measure, self.edits.sampled[1])
             totals += [*(moves or ()), *[0.0] * len(groups)][: len(groups)]  # alike on all ranks
@@ -168,23 +170,22 @@ class Monitor:
         reading = meter.read(norm, rates, scaling.scale, has_news, doubts + totals)
         sums, reading.totals = reading.totals[: len(doubts)], reading.totals[len(doubts) :]
         regrouped, lacking, in_part, micro_batches, passes, pruned, *rest = reading.totals
-        (*edit_sizes, unclipped), ranks = rest[:4], meter.ranks.size
+        (*edit_sizes, unclipped, reading.idle), ranks = rest[:5], meter.ranks.size
         left = reading.grad_norm or math.nan
         if unclipped > 0 and math.isfinite(left) and self.backward.was_clip(left):
             reading.grad_norm = math.sqrt(left**2 + unclipped)
         seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, team[0])
         seen.can_compare, seen.regrouped = not lacking, bool(regrouped)
-        seen.moves = [move / ranks for move in rest[4:]]
+        seen.moves = [move / ranks for move in rest[5:]]
         seen.decay = sum([d for g in groups if isinstance(d := g.get("weight_decay"), float)])
         seen.has_scheduler = "initial_lr" in groups[0]
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
-        params = [param for own, _ in members for param in own]
         counts = micro_batches / ranks, bool(in_part), passes / ranks
         return Measured(seen, reading, params, members, *counts, edit_sizes, bool(pruned), sums)
 
     def check(self, now: Measured) -> list[Alert]:
         """Collective. The faults that no bad step would show."""
-        arguments = now.seen.optimizer, now.reading, self.meter.ranks
+        arguments = now.seen, now.reading, self.meter.ranks
         return self._attempt(Task.CHECKS, self.inspector.check, *arguments) or []
 
     def is_bad(self, now: Measured, scaling: Scaling, overflows_persist: bool) -> bool:

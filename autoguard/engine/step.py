@@ -110,15 +110,7 @@ class Stepper:
         if suspect and (fault := agree(control.bad_ids, control.ranks)):
             control.bad_ids = None
             control.halt(fault, BAD_IDS)
-        for alert in monitor.check(now):
-            if alert.remedy == "stop":
-                control.halt(alert.fault, "a check found a fault that no remedy cures")
-                continue
-            if alert.remedy == "restore_buffers":
-                control.attempt(Task.BUFFERS, control.state.buffers.restore, True)
-            evidence = {"notice": True, **alert.evidence}
-            control.log_here("warn", alert.fault.cause, alert.message, evidence)
-            self._knows_of_bug = monitor.inspector.known_bug(control.ranks) is not None
+        self._check(now)
         bad_step = monitor.is_bad(now, scaling, control.policy.overflows_persist)
         if bad_step and control.config.mode == "stop":  # there will be no later step to watch
             window = monitor.window
@@ -128,6 +120,18 @@ class Stepper:
                 monitor.inspector.replay(replay)
         if bad_step or suspect:
             monitor.inspect(now, bad_step)
+
+    def _check(self, now: Measured) -> None:
+        control = self._control
+        for alert in control.monitor.check(now):
+            if alert.remedy == "stop":
+                control.halt(alert.fault, "a check found a fault that no remedy cures")
+                continue
+            if alert.remedy == "restore_buffers":
+                control.attempt(Task.BUFFERS, control.state.buffers.restore, True)
+            evidence = {"notice": True, **alert.evidence}
+            control.log_here("warn", alert.fault.cause, alert.message, evidence)
+            self._knows_of_bug = control.monitor.inspector.known_bug(control.ranks) is not None
 
     def _decide(self, now: Measured) -> Plan:
         control = self._control
@@ -264,6 +268,7 @@ class Stepper:
         control, verdict.update = self._control, True
         if now.seen.loss is not None and has_other_hooks(now.params):
             startup.refuse(startup.IN_BACKWARD)
+        self._check(now)
         if control.actuator is not None:
             control.attempt(Task.BUFFERS, control.state.buffers.restore, True)
         update()

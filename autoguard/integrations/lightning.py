@@ -22,6 +22,7 @@ from autoguard import upstream
 from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.config import GuardConfig
 from autoguard.engine import startup
+from autoguard.integrations import trackers
 from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
 from autoguard.integrations.zero import is_engine
 from autoguard.record.types import Decision
@@ -100,6 +101,7 @@ class AutoGuard(GuardCallback, Callback):
         self._begin(trainer.optimizers, pl_module, _log_folder(trainer), scaler, deepspeed)
         self._trainer, self._clips_by_hand = trainer, _may_clip_by_hand(pl_module)
         engine.save_stops_with(partial(_save_at_stop, trainer))
+        engine.journal_to(partial(_write_text, trainer, trainer.global_step))
         self._patch(trainer.strategy, "training_step", partial(self._training_step, pl_module))
         self._patch(plugin, "clip_grad_by_norm", self._clip_by_norm)
         self._patch(plugin, "clip_grad_by_value", self._clip_otherwise)
@@ -264,6 +266,18 @@ def _loss_in_silence(module: Any, training_step: Method, args: Any, kwargs: Any)
         trainer.loggers = [dummy] * len(loggers)
         output = training_step(*copy_containers(args), **kwargs)
     return output if output is None or isinstance(output, Tensor) else output["loss"]
+
+
+def _write_text(trainer: Any, first_step: int, lines: list[str]) -> None:
+    step = upstream.logger_step(trainer)
+    for sink in trainer.loggers:
+        kinds = {kind.__name__ for kind in type(sink).__mro__}  # of either copy of Lightning
+        if "TensorBoardLogger" in kinds:
+            trackers.to_tensorboard(sink.experiment, lines, step)
+        elif "WandbLogger" in kinds:
+            trackers.to_wandb(sink.experiment, lines)
+        elif "MLFlowLogger" in kinds:
+            trackers.to_mlflow(partial(sink.experiment.log_text, sink.run_id), lines, first_step)
 
 
 def _steps_left(trainer: Any) -> float:

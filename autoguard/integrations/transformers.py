@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +18,7 @@ from autoguard.act.salvage import write_whole
 from autoguard.config import GuardConfig
 from autoguard.diagnose.diagnosis import TrainingDiverged
 from autoguard.engine import startup
+from autoguard.integrations import trackers
 from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
 from autoguard.integrations.closures import Closure
 from autoguard.integrations.zero import is_engine
@@ -89,6 +91,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         log = Path(engine.log_path or folder).resolve()
         published = log.is_relative_to(Path(args.output_dir).resolve())
         engine.save_stops_with(partial(_save_at_stop, trainer), folder if published else None)
+        engine.journal_to(partial(_write_text, trainer, state.global_step))
         finish = partial(self._ending_on_error, self._finish)  # before a reporter exports the model
         # The hooks give no loss, come after clipping, and come after a save or an evaluation.
         self._patch(trainer, "training_step", partial(self._training_step, trainer))
@@ -238,6 +241,17 @@ class _MicroBatch:
             weight = (len(self._window) * self.share / self.computed.float().mean()).nan_to_num(1.0)
         with self._trainer.compute_loss_context_manager():
             return self.compute().float().mean() * weight
+
+
+def _write_text(trainer: Any, first_step: int, lines: list[str]) -> None:
+    for callback in trainer.callback_handler.callbacks:
+        kinds = {kind.__name__ for kind in type(callback).__mro__}
+        if "TensorBoardCallback" in kinds and callback.tb_writer is not None:
+            trackers.to_tensorboard(callback.tb_writer, lines, trainer.state.global_step)
+        elif "WandbCallback" in kinds and (run := sys.modules["wandb"].run) is not None:
+            trackers.to_wandb(run, lines)
+        elif "MLflowCallback" in kinds and (mlflow := sys.modules["mlflow"]).active_run():
+            trackers.to_mlflow(mlflow.log_text, lines, first_step)
 
 
 def _check(args: Any) -> None:

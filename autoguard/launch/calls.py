@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autoguard.act.comparison import Recompute, copy_containers
-from autoguard.diagnose.probe import Hook
+from autoguard.diagnose.hooks import Hook
 from autoguard.diagnose.ranges import tensors_in
 from autoguard.engine.core import Engine
 
@@ -50,20 +50,26 @@ class Output(NamedTuple):
 
 
 class Calls:
+    """`now` are the modules that were called since the last step, and `before` those in it."""
+
     def __init__(self, engine: Engine) -> None:
+        self.now: set[nn.Module] = set()
+        self.before: set[nn.Module] = set()
         self._engine = engine
         self._handles: dict[nn.Module, Any] = {}
         self._outputs: dict[int, dict[Any, Output]] = {}
 
     def watch(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
-            if module not in self._handles and not isinstance(module, torch.jit.ScriptModule):
-                self._handles[module] = module.register_forward_hook(
-                    Hook(self._note), with_kwargs=True
-                )
+            handle = self._handles.get(module)
+            is_gone = handle is None or handle.id not in handle.hooks_dict_ref()
+            if is_gone and not isinstance(module, torch.jit.ScriptModule):
+                hook = Hook(self._note)
+                self._handles[module] = hook.add(module.register_forward_hook, with_kwargs=True)
 
     def remove(self) -> None:
         self._outputs.clear()
+        self.now, self.before = set(), set()
         while self._handles:
             self._handles.popitem()[1].remove()
 
@@ -83,7 +89,10 @@ class Calls:
         return found.loss, found.call and Recompute(found.again)
 
     def forget(self) -> None:
+        """At each step."""
         self._outputs.clear()
+        self.before, self.now = self.now or self.before, set()
+        self.watch(list(self._handles))  # `torch.jit.script` has had the hooks taken off
 
     def _find(self, node: Any, index: int) -> Output | None:
         number, key = (node.metadata if node else {}).get(("autoguard", index), (None, None))
@@ -93,6 +102,7 @@ class Calls:
         outputs = {k: v for k, v in _by_key(result).items() if isinstance(v, Tensor) and v.grad_fn}
         if self._engine.replaying or not outputs:
             return
+        self.now.add(module)
         given = [self._source(value) for value in (*args, *kwargs.values())]
         call = None
         if not any(value is _UNKNOWN for value in given):

@@ -2,11 +2,13 @@
 
 import json
 import os
+import select
 import shutil
 import signal
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +17,7 @@ from autoguard.record.format import InputError
 # DeepSpeed's launcher passes only some prefixes on to other hosts, and this is one of them.
 VARIABLE = "PYTHON_AUTOGUARD_RUN"
 SITE = Path(__file__).with_name("site")
+POLL_SECONDS = 0.2
 NOTHING_GUARDED = (
     "autoguard: nothing was guarded. No Python process of this command made a step with a torch "
     "optimizer that the guard could attach to."
@@ -38,8 +41,8 @@ def become(command: Sequence[str], config: Mapping[str, Any], log: Path | None) 
 
 
 def _start_watcher(mark: Path) -> None:
-    """It waits for the command's end of a pipe to close. It is no child, and gets no signal."""
-    reading, writing = os.pipe()
+    """It waits for a guard's mark, or the command's end. It is no child, and gets no signal."""
+    command, (reading, writing) = os.getpid(), os.pipe()
     if child := os.fork():
         os.waitpid(child, 0)
         os.set_inheritable(writing, True)
@@ -49,7 +52,9 @@ def _start_watcher(mark: Path) -> None:
         if not os.fork():
             for descriptor in (writing, 0, 1):
                 os.close(descriptor)
-            os.read(reading, 1)
+            with suppress(OSError):  # the command is gone, but a child of it holds the pipe
+                while not (mark.exists() or select.select([reading], [], [], POLL_SECONDS)[0]):
+                    os.kill(command, 0)
             if not mark.exists():
                 print(NOTHING_GUARDED, file=sys.stderr, flush=True)
             shutil.rmtree(mark.parent)

@@ -1,5 +1,7 @@
 """Finds the parts of a loop that no trainer drives: its optimizers, its losses and its scaler."""
 
+import gc
+import threading
 import weakref
 from collections import deque
 from contextlib import ExitStack
@@ -7,12 +9,13 @@ from functools import cache, partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.act.comparison import Recompute
 from autoguard.act.state import Partitions
+from autoguard.diagnose.hooks import Hook
 from autoguard.engine.teams import FIRST_STEPS
 from autoguard.integrations.base import Method, patch
 from autoguard.integrations.closures import Closures
@@ -61,8 +64,14 @@ class Watched:
         for name, method in methods.items():
             patch(ExitStack(), optimizer, name, method)
 
+    @torch.compiler.disable
     def _step(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         script = self._script
+        if not script.claim():
+            say_unguarded(
+                "a second thread's optimizer", RuntimeError("only one thread is followed")
+            )
+            return original(*args, **kwargs)
         if script.stepping:  # it is a part of the one that is
             return original(*args, **kwargs)
         run, script.stepping = script.run_of(self), True
@@ -73,20 +82,21 @@ class Watched:
             script.stepping, self.steps = False, self.steps + 1
             script.take_losses()
 
-    def _save(self, original: Method) -> dict[str, Any]:
+    def _save(self, original: Method, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        save = partial(original, *args, **kwargs)
         if (run := self._script.run) and run.guards(self.optimizer):
-            return run.save(original)
-        return original() | {STATE_KEY: self.saved} if self.saved else original()
+            return run.save(save)
+        return save() | {STATE_KEY: self.saved} if self.saved else save()
 
-    def _load(self, original: Method, state_dict: dict[str, Any]) -> Any:
+    def _load(self, original: Method, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         own, self.saved = split_state(state_dict)
         if (run := self._script.run) and run.guards(self.optimizer):
             run.load(self.saved)
-        return original(own)
+        return original(own, *args, **kwargs)
 
 
 class Script:
-    """A process has one run at a time. An optimizer that is made during it begins the next."""
+    """A process has one run at a time. A new optimizer, or a late one's model, begins the next."""
 
     def __init__(self) -> None:
         self.run: Run | None = None
@@ -95,9 +105,19 @@ class Script:
         self._again: Recompute | None = None
         self._scaled: tuple[Any, Tensor] | None = None  # the scaler's last result, and its input
         self._short_runs = 0
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        nn.Module.__prepare_scriptable__ = _without_hooks  # type: ignore[attr-defined]
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.amp.GradScaler, "scale", self._scale)
         _wrap(torch.amp.GradScaler, "step", self._scaler_step)
+
+    def claim(self) -> bool:
+        """Whether this is the thread that is followed: the first to train, while it lives."""
+        with self._lock:
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.current_thread()
+            return self._thread is threading.current_thread()
 
     def run_of(self, watched: Watched) -> Run | None:
         if self.run and self.run.guards(watched.optimizer):
@@ -124,10 +144,18 @@ class Script:
         found, run = models.find(parameters_of(watched.optimizer)), self.run
         if run and not found.roots:  # a lone temperature, or an attack on the inputs
             return None
-        group = found.process_group()
-        if run is None or run is watched.born_in or run.is_over:
+        is_new, bypassed = run is watched.born_in, set()
+        if run and is_new:  # one rank may go on alone, with the module inside the wrapper
+            called = run.calls.now if self._losses else run.calls.before
+            bypassed = {*models.wrappers_in(run.roots)} - {*models.wrappers_in(called)}
+        elif run and run.steps > FIRST_STEPS and not watched.steps:
+            is_new = {*found.roots}.isdisjoint(run.roots)
+        group = found.process_group(bypassed)
+        if run is None or is_new or run.is_over:
             if run is not None:
-                self._short_runs += run.end() < FIRST_STEPS
+                run.end()
+                self._short_runs += run.steps < FIRST_STEPS
+                gc.collect()  # the last fold's model, which only the guard's patches still hold
             run = self.run = Run(self.take_losses, group)
             run.load(watched.saved)
         run.join(watched.optimizer, found)
@@ -136,6 +164,8 @@ class Script:
         return run
 
     def _backward(self, original: Method, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.claim():
+            return original(tensors, *args, **kwargs)
         run, nested = self.run, self._in_backward
         is_loss = isinstance(tensors, Tensor) and tensors.numel() == 1
         if is_loss and not nested and not (run and run.replaying):
@@ -151,7 +181,12 @@ class Script:
 
     def _scale(self, original: Method, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
-        if isinstance(outputs, Tensor) and outputs.numel() == 1 and scaler.is_enabled():
+        if (
+            isinstance(outputs, Tensor)
+            and outputs.numel() == 1
+            and scaler.is_enabled()
+            and self.claim()
+        ):
             self._scaled = weakref.ref(scaled), outputs.detach().clone()
         return scaled
 
@@ -159,12 +194,19 @@ class Script:
         self, original: Method, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         watched, step = vars(optimizer).get("_autoguard"), partial(original, scaler)
-        if watched and scaler.is_enabled() and (run := self.run_of(watched)):
+        if watched and scaler.is_enabled() and self.claim() and (run := self.run_of(watched)):
             step = partial(run.step_with, scaler, step)
         return step(optimizer, *args, **kwargs)
 
 
 _script = cache(Script)
+
+
+def _without_hooks(module: nn.Module) -> nn.Module:
+    """`torch.jit.script` calls it for each module, and could not compile the guard's hooks."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        upstream.drop_forward_hooks(module, Hook)
+    return module
 
 
 def _wrap(owner: Any, name: str, replacement: Method) -> None:

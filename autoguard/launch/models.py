@@ -1,5 +1,6 @@
 """Finds the modules that an optimizer trains, among all that are alive."""
 
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,16 +22,20 @@ class Found(NamedTuple):
     called: list[nn.Module]
     is_sharded: bool
 
-    def process_group(self) -> Any:
+    def process_group(self, bypassed: Collection[nn.Module] = ()) -> Any:
         """None for the default one. With ranks that nothing ties together, a guard could hang."""
-        parts = [part for root in self.roots for part in root.modules()]
-        replicated = [part for part in parts if isinstance(part, DistributedDataParallel)]
+        replicated = [part for part in wrappers_in(self.roots) if part not in bypassed]
         if Ranks().size > 1 and not (replicated or self.is_sharded):
             raise Unsupported(
                 "there are several ranks, but no DDP or FSDP shows which of them train this model; "
                 "wrap the optimizer in GuardedOptimizer"
             )
         return replicated[0].process_group if replicated else None
+
+
+def wrappers_in(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
+    parts = (part for module in modules for part in module.modules())
+    return [part for part in parts if isinstance(part, DistributedDataParallel)]
 
 
 def find(params: list[Tensor]) -> Found:

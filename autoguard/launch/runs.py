@@ -39,12 +39,16 @@ class Run(Attached):
         self._engine, self._patches = Engine(**settings(LOG), process_group=group), ExitStack()
         self.calls, self._losses = Calls(self._engine), losses
         self._patches.callback(self.calls.remove)
-        self._roots: list[nn.Module] = []
+        self.roots: list[nn.Module] = []
         self._closure: Closure | None = None
 
     @property
     def replaying(self) -> bool:
         return self._engine.replaying
+
+    @property
+    def steps(self) -> int:
+        return self._engine.step
 
     @property
     def is_over(self) -> bool:
@@ -54,14 +58,14 @@ class Run(Attached):
         return self._index(optimizer) is not None
 
     def join(self, optimizer: Optimizer, found: models.Found) -> None:
-        new = [root for root in found.roots if root not in self._roots]
+        new = [root for root in found.roots if root not in self.roots]
         self._engine.attach(optimizer, nn.ModuleList(new) if new[1:] else next(iter(new), None))
         self._optimizers.append(optimizer)
-        self._roots += new
+        self.roots += new
         self.calls.watch(found.called)
         names = [
             " and ".join(type(p).__name__ for p in parts)
-            for parts in (self._optimizers, self._roots)
+            for parts in (self._optimizers, self.roots)
         ]
         self.subject = " on ".join(filter(None, names))
 
@@ -70,11 +74,9 @@ class Run(Attached):
             vars(optimizer)["_autoguard"].ignored = True
         super().step_aside()
 
-    def end(self) -> int:
-        """Returns the steps that it has had."""
+    def end(self) -> None:
         self._end("finished")
-        self._roots = []
-        return self._engine.step
+        self.roots = []
 
     def step(
         self, optimizer: Optimizer, closures: Closures, original: Method, *args: Any, **kwargs: Any

@@ -13,7 +13,8 @@ _said: set[tuple[str, str]] = set()
 def patch(module: Any) -> None:
     match module.__name__.partition(".")[0]:
         case "torch":
-            _call(module.optim.Optimizer, "__init__", "loops", "watch")
+            for made_by in ("__init__", "__setstate__"):  # the latter for a copy
+                _call(module.optim.Optimizer, made_by, "loops", "watch")
         case "lightning" | "pytorch_lightning":
             _call(module.Trainer, "__init__", "lightning", "add_callback")
         case "transformers":

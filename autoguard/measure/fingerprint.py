@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from autoguard import upstream
 from autoguard.measure import gradients
-from autoguard.measure.shards import is_plain, plain
+from autoguard.measure.shards import is_plain, local, plain
 
 WHOLE = 2**12  # elements, up to which a tensor is small
 LEAST_STRIDE = 7  # elements; a denser sample would cost as much as reading the tensor
@@ -148,8 +148,12 @@ def has_values(tensor: Tensor) -> bool:
     return not (nn.parameter.is_lazy(tensor) or tensor.is_meta) and tensor.layout is torch.strided
 
 
+def sample_of(tensor: Tensor) -> Tensor:
+    """A view of some of this rank's values. Empty for a tensor whose values cannot be read."""
+    return _view(local(tensor))
+
+
 def _view(values: Tensor) -> Tensor:
-    """Empty for a tensor whose values cannot be read."""
     if not is_plain(values) or 0 in values.stride():
         return torch.zeros(0)
     values = torch.view_as_real(plain(values)) if values.is_complex() else plain(values)

@@ -30,6 +30,7 @@ class Reading:
     screened_update: bool
     own_loss: float | None
     own_norm: float | None
+    idle: float = 0.0  # above zero if some parameter may not be training
 
     @property
     def state_suspect(self) -> bool:

@@ -54,6 +54,13 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided or tensor.is_sparse
 
 
+def is_dense_float(tensor: Tensor) -> bool:
+    """The bytes of a quantised tensor are not the numbers that its dtype says."""
+    known = type(tensor) in (Tensor, nn.Parameter) or is_dtensor(tensor)
+    dense = tensor.layout is torch.strided and not tensor.is_meta
+    return known and dense and tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Like `local` for a tensor that `is_plain`, and without any subclass's behaviour."""
     values = tensor.data

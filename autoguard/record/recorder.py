@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from autoguard.record.incidents import whereabouts
+from autoguard.record.advice import advise
+from autoguard.record.evidence import whereabouts
 from autoguard.record.segments import Segment
-from autoguard.record.text import count, printable
+from autoguard.record.text import count, describe_error, printable
 from autoguard.record.types import Decision, Metrics
-from autoguard.record.verdict import closing_notes
+from autoguard.record.verdict import no_gain
 from autoguard.record.writer import LogWriter, MetricsThinner, Row
 
 if TYPE_CHECKING:
@@ -24,10 +25,11 @@ logger = logging.getLogger("autoguard")
 
 KEPT_DECISIONS = 10_000
 KEPT_ROWS = 4_000  # of metrics, for the closing advice; under 1 MB
+FIRST_ROWS = 20  # of those, which say where the run began
 # These can come at every step, so `logging` gets only the first few and every doubling after.
 FREQUENT = frozenset({"clip", "skip", "warn", "rescale"})
 SHOWN_IN_FULL = 3
-QUIET = frozenset({"hold", "relax"})
+KEPT_LINES = 200  # of the journal, which is sent whole each time
 COLUMNS = ("step", "loss", "grad_norm", "risk", "lr", "clip_norm")
 
 
@@ -36,7 +38,7 @@ class Tally:
     """The run so far. It goes into checkpoints.
 
     Each step is `applied`, `skipped` by a decision, `overflowed` (the loss scaler's routine skip)
-    or `held`: spent on a rollback, on its test or on a stop. `discarded` steps had been applied.
+    or `held`: spent on a rollback or on a stop. `discarded` steps had been applied.
     """
 
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -87,6 +89,9 @@ class Recorder:
         self.leads = True  # of several ranks, only the first writes and speaks
         self.latest: Row | None = None
         self.on_decision = on_decision
+        self.journal_to: Callable[[list[str]], Any] | None = None  # a trainer's loggers
+        self._journal: deque[str] = deque(maxlen=KEPT_LINES)
+        self._config: dict[str, Any] = {}
         self._shown: Counter[tuple[str, str]] = Counter()
         self._rows: list[Row] = []
         self._open = False
@@ -102,8 +107,8 @@ class Recorder:
         tally = self.tally
         tally.run_id, tally.segment = ranks.gather((tally.run_id, tally.segment))[0]
         self._open = self._started_before = True
-        self._rows = []
-        fields = {"mode": config.mode, "config": config.model_dump(), "ranks": ranks.size}
+        self._rows, self._config = [], config.model_dump()
+        fields = {"mode": config.mode, "config": self._config, "ranks": ranks.size}
         self._write("start", {"time": time.time(), "step": step, **fields})
 
     def resume(self, tally: Tally) -> None:
@@ -145,42 +150,63 @@ class Recorder:
         if self._shown[topic, message] == 1:
             logger.warning("autoguard: %s: %s", topic, message)
 
-    def finish(self, step: int, outcome: str) -> None:
+    def finish(self, step: int, outcome: str, rates: list[dict[str, Any]]) -> None:
+        """`rates` are those of each parameter group, as the summary holds them."""
         if not self._open:
             return
         self._open = False
         self.thinner.flush()
-        tally, message = self.tally, self.tally.describe(step)
         fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step}
+        notes: list[str] = []
+        try:
+            rates, notes = self._look_back(step, {**fields, "rates": rates})
+        except Exception:
+            # The run has done its work, and must not fail over a remark.
+            logger.exception("autoguard: could not draw up advice for the next run")
+        tally, message = self.tally, self.tally.describe(step)
         fields |= {**tally.counts(), "actions": tally.actions, "message": message}
-        notes = self._closing_notes(fields)
-        self._write("summary", {**fields, "advice": notes})
-        self.say(f"{outcome}: {message}", notable=bool(tally.actions))
-        for note in notes:
-            self.say(note, notable=bool(tally.actions))
+        self._write("summary", {**fields, "rates": rates, "advice": notes})
+        lines = [f"{outcome}: {message}", *notes]
+        for line in lines:
+            self.say(line, notable=bool(tally.actions))
+        self._add_to_journal(lines)
+        self._journal.clear()
         if self.writer is not None:
             self.writer.close()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy that trains opens a segment of its own; one that does not writes nothing.
-        return {**vars(self), "_open": False}
+        return {**vars(self), "_open": False, "journal_to": None}
 
-    def _closing_notes(self, summary: dict[str, Any]) -> list[str]:
-        """Return the verdict and the advice that this segment alone supports."""
-        if not self.leads:
-            return []
-        segment = Segment(self.tally.run_id, self.tally.segment, summary=summary)
-        try:
-            for decision in self.decisions:
-                if (decision.run_id, decision.segment) == (segment.run_id, segment.index):
-                    segment.add(decision)
-            for step, loss, norm, _, rate, _ in self._rows:
-                segment.add(Metrics(step=step, loss=loss, grad_norm=norm, lr=rate))
-            return [f"{label}: {text}" for label, text in closing_notes([segment])]
-        except Exception:
-            # The run has done its work, and must not fail over a remark.
-            logger.exception("autoguard: could not draw up advice for the next run")
-            return []
+    def _look_back(self, step: int, summary: dict[str, Any]) -> tuple[list[Any], list[str]]:
+        """The advised rates and the notes that this segment alone supports."""
+        segment = Segment(self.tally.run_id, self.tally.segment, None, self._config, summary)
+        for decision in self.decisions:
+            if (decision.run_id, decision.segment) == (segment.run_id, segment.index):
+                segment.add(decision)
+        for at, loss, norm, _, rate, _ in self._rows:
+            segment.add(Metrics(step=at, loss=loss, grad_norm=norm, lr=rate))
+        if summary["outcome"] == "finished" and (evidence := no_gain([segment])):
+            message, notice = f"the run has not learnt: {evidence}", {"notice": True}
+            self.decide(
+                Decision(
+                    step=step,
+                    action="warn",
+                    reason="not_learning",
+                    message=message,
+                    evidence=notice,
+                )
+            )
+        advice = advise([segment])
+        return advice.rates, [f"{label}: {text}" for label, text in advice.notes]
+
+    def _add_to_journal(self, lines: list[str]) -> None:
+        if self.leads and self.journal_to is not None:
+            self._journal.extend(map(printable, lines))
+            try:
+                self.journal_to(list(self._journal))
+            except Exception as error:  # a tracker's server may be away for a while
+                self.warn_once("the trainer's logger took no text", describe_error(error))
 
     def _show(self, decision: Decision) -> None:
         self._shown[decision.action, decision.reason] += 1
@@ -190,15 +216,16 @@ class Recorder:
                 return
             tail = f" ({times} of these so far; not all are shown)"
         if self.leads:
-            level = logging.INFO if decision.action in QUIET else logging.WARNING
+            level = logging.INFO if decision.action == "relax" else logging.WARNING
             text = printable(decision.message + whereabouts(decision))
             text += "" if decision.applied else " (observed only)"
             logger.log(level, "autoguard: step %d: %s%s", decision.step, text, tail)
+            self._add_to_journal([f"step {decision.step}: {decision.action}: {text}{tail}"])
 
     def _write_metrics(self, row: Row) -> None:
         self._rows.append(row)
         if len(self._rows) > KEPT_ROWS:
-            del self._rows[: KEPT_ROWS // 2 : 2]  # the older a stretch, the fewer rows it keeps
+            del self._rows[FIRST_ROWS : KEPT_ROWS // 2 : 2]  # an older stretch keeps fewer rows
         if self.writer is not None:
             self._write("metrics", dict(zip(COLUMNS, row, strict=True)))
 

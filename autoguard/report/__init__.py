@@ -1,37 +1,15 @@
 """The report: one self-contained page about a run. It needs the `report` extra."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from autoguard.record.format import InputError
-from autoguard.record.types import Decision, Metrics
+from autoguard.record.segments import Segments
 
 __all__ = ["write_report"]
 
 
-def write_report(
-    output: Path,
-    *,
-    title: str,
-    decisions: Sequence[Decision],
-    metrics: Sequence[Metrics],
-    summaries: Sequence[Mapping[str, Any]] = (),
-    note: str | None = None,
-) -> None:
-    """Write the page. Records with the same `run_id` share a chart.
-
-    Args:
-        output: The file to write or replace. Missing folders are created.
-        title: Names the source, such as the log's path.
-        decisions: In the order they were made.
-        metrics: In any order. Long series are downsampled, and keep their spikes.
-        summaries: The fields of the log's `summary` records.
-        note: A remark to show under the verdict, such as that this is a replay.
-
-    Raises:
-        InputError: The `report` extra is not installed.
-    """
+def write_report(output: Path, title: str, segments: Segments, note: str | None = None) -> None:
+    """Writes or replaces the page. `note` is a remark to show under the verdict."""
     try:
         from autoguard.report.page import render_page
     except ModuleNotFoundError as error:
@@ -41,7 +19,6 @@ def write_report(
             "the report needs plotly and jinja2, the `report` extra: "
             "run `pip install plotly jinja2`, or `pip install '.[report]'` in a clone"
         ) from error
-    page = render_page(title, decisions, metrics, summaries, note)
-    output = Path(output)
+    page = render_page(title, segments.by_run(), note)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_text(page, encoding="utf-8")

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import plotly.graph_objects as go
 
-from autoguard.record.incidents import discarded_stretches, is_notice
+from autoguard.record.evidence import is_notice
+from autoguard.record.lineage import discarded_stretches
 from autoguard.record.segments import Segment
 from autoguard.record.text import number, printable
 from autoguard.record.types import Decision, Metrics
@@ -42,10 +43,8 @@ MARKS = {
     "clip": ("#12858c", "circle"),
     "skip": ("#d9662b", "x"),
     "rescale": ("#d9662b", "square-open"),
-    "tighten_clip": ("#12858c", "triangle-down"),
     "lower_lr": ("#7449b8", "triangle-down"),
     "rollback": (RED, "triangle-left"),
-    "hold": (MUTED, "square"),
     "undo_rollback": ("#2563b8", "triangle-right"),
     "rebaseline": ("#2563b8", "diamond"),
     "relax": ("#23854f", "triangle-up"),

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
@@ -10,22 +10,15 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from autoguard.record.incidents import (
-    CALM_STEPS,
-    Incident,
-    diagnosis_rows,
-    discarded_stretches,
-    find_incidents,
-    grown_modules,
-    growth,
-    is_notice,
-    whereabouts,
-)
+from autoguard.record import evidence
+from autoguard.record.advice import advise
+from autoguard.record.incidents import CALM_STEPS, Incident, find_incidents
+from autoguard.record.lineage import discarded_stretches
 from autoguard.record.reader import sort_metrics
-from autoguard.record.segments import Segment, Segments
+from autoguard.record.segments import Segment
 from autoguard.record.text import number, printable
 from autoguard.record.types import Decision, Metrics
-from autoguard.record.verdict import NOTHING_RECORDED, closing_notes, judge
+from autoguard.record.verdict import NOTHING_RECORDED, judge
 from autoguard.report.charts import MAX_MARKS, build_figure
 
 # A page is an overview; `autoguard log` has everything.
@@ -34,19 +27,8 @@ MAX_DECISIONS = 40  # listed in one incident
 MAX_MODULES = 10
 
 
-def render_page(
-    title: str,
-    decisions: Sequence[Decision],
-    metrics: Sequence[Metrics],
-    summaries: Sequence[Mapping[str, Any]],
-    note: str | None,
-) -> str:
-    """Return the page's HTML, with the latest run first."""
-    rows_of: dict[str, list[Metrics]] = {}
-    for row in sort_metrics(metrics):
-        rows_of.setdefault(row.run_id, []).append(row)
-    runs = Segments.of(decisions, metrics, summaries).by_run()
-    views = [_run_view(run, rows_of.get(run[0].run_id, [])) for run in reversed(runs)]
+def render_page(title: str, runs: Sequence[Sequence[Segment]], note: str | None) -> str:
+    """The page's HTML, with the latest run first."""
     environment = jinja2.Environment(
         autoescape=True,
         finalize=_show_control_characters,
@@ -57,27 +39,30 @@ def render_page(
     return environment.from_string(_asset("page.html.j2")).render(
         title=title,
         note=note,
-        runs=views,
+        runs=[_run_view(run) for run in reversed(runs)],
         empty=NOTHING_RECORDED,
-        whereabouts=whereabouts,
+        whereabouts=evidence.whereabouts,
         style=Markup(_asset("page.css")),
         script=Markup(_asset("page.js")),
         plotly=Markup(get_plotlyjs()),
     )
 
 
-def _run_view(run: Sequence[Segment], metrics: Sequence[Metrics]) -> dict[str, Any]:
+def _run_view(run: Sequence[Segment]) -> dict[str, Any]:
+    metrics = sort_metrics(row for segment in run for row in segment.rows)
     decisions = [decision for segment in run for decision in segment.decisions]
     incidents = find_incidents(run)
     stops = [decision for decision in run[-1].decisions if decision.action == "stop"]
     stretches = [stretch for segment in run for stretch in discarded_stretches(segment.decisions)]
     return {
         "id": run[0].run_id,
-        "verdict": judge(run, incidents),
+        "verdict": judge(run),
         "facts": _facts(run, incidents, metrics),
-        "diagnosis": diagnosis_rows(stops[0]) if stops else [],
-        "advice": [note for note in closing_notes(run) if note[0] != "Warning"],  # in the verdict
-        "notices": [decision for decision in decisions if is_notice(decision)][:MAX_DECISIONS],
+        "diagnosis": evidence.diagnosis_rows(stops[0]) if stops else [],
+        "advice": [note for note in advise(run).notes if note[0] != "Warning"],  # in the verdict
+        "notices": [decision for decision in decisions if evidence.is_notice(decision)][
+            :MAX_DECISIONS
+        ],
         "figure": build_figure(run, metrics),
         "key": {
             "discarded": any(not stretch.restored for stretch in stretches),
@@ -103,11 +88,9 @@ def _facts(
     facts = []
     if (last_step := run[-1].last_step) is not None:
         facts.append(("last step", f"{last_step:,}"))
-    costs = [incident.cost for incident in incidents]
-    bound = "" if all(cost.exact for cost in costs) else "\N{LESS-THAN OR EQUAL TO} "
     facts.append(("incidents", f"{len(incidents):,}"))
     facts.append(("decisions", f"{sum(len(segment.decisions) for segment in run):,}"))
-    facts.append(("steps lost", f"{bound}{sum(cost.total for cost in costs):,}"))
+    facts.append(("steps lost", f"{sum(incident.cost for incident in incidents):,}"))
     if metrics and metrics[-1].loss is not None:
         facts.append(("last loss", number(metrics[-1].loss)))
     if len(run) > 1:
@@ -116,12 +99,12 @@ def _facts(
 
 
 def _module_bars(decisions: Sequence[Decision]) -> list[dict[str, Any]]:
-    modules = grown_modules(decisions)[:MAX_MODULES]
+    modules = evidence.grown_modules(decisions)[:MAX_MODULES]
     longest = max([factor for _, factor in modules if math.isfinite(factor)] + [1])
     return [
         {
             "name": name,
-            "growth": growth(factor),
+            "growth": evidence.growth(factor),
             "percent": round(100 * max(factor, 0) / longest) if math.isfinite(factor) else 100,
         }
         for name, factor in modules
@@ -129,7 +112,7 @@ def _module_bars(decisions: Sequence[Decision]) -> list[dict[str, Any]]:
 
 
 def _most_important(incidents: Sequence[Incident]) -> list[Incident]:
-    ranked = sorted(incidents, key=lambda i: (i.outcome == "stopped", i.cost.total), reverse=True)
+    ranked = sorted(incidents, key=lambda i: (i.outcome == "stopped", i.cost), reverse=True)
     return sorted(ranked[:MAX_INCIDENTS], key=lambda incident: incident.number)
 
 

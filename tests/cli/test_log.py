@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 from autoguard.cli import main
-from autoguard.cli.timeline import print_timeline
 from autoguard.diagnose import guide
-from autoguard.record.reader import read_log
 from autoguard.record.writer import LogWriter
 
 ROOT = Path(__file__).parents[2]
@@ -66,7 +64,7 @@ def test_the_manual_shows_what_the_command_prints_for_the_log_of_a_real_run(log)
 
 def test_a_filter_hides_decisions_but_not_the_account_of_their_incident(log):
     text = log(FIXTURE, "--action", "lower_lr")
-    assert "Incident 2" in text and "64 steps (60 discarded, 4 held)" in text
+    assert "Incident 2" in text and "Cost:      61 steps" in text
     assert "Incident 1" not in text and "rolled back" not in text
     assert "No decision matches" in log(FIXTURE, "--action", "rolback")
 
@@ -136,7 +134,7 @@ def test_a_killed_healthy_run_says_both(log, tmp_path):
 
 def test_decisions_in_memory_that_were_not_applied_say_so(tmp_path, capsys):
     write_decision(tmp_path, applied=False)
-    print_timeline(read_log(tmp_path))
+    main(["log", str(tmp_path)])
     text = capsys.readouterr().out
     assert "[not applied]" in text and "nothing was changed" in text
 
@@ -197,11 +195,13 @@ def test_reading_a_log_imports_nothing_slow():
         ({"action": "stop"}, "stopped", 4, "stopped"),
         ({"action": "skip"}, "interrupted", 5, "unfinished"),
         ({"action": "skip"}, None, 5, "unfinished"),
-        ({"action": "warn", "reason": "not_learning"}, "finished", 6, "troubled"),
+        ({"action": "warn", "reason": "lost_updates"}, "finished", 6, "troubled"),
+        ({"action": "warn", "reason": "loss_cannot_judge"}, "finished", 7, "unjudged"),
     ],
 )
 def test_check_gives_the_status_of_the_run(tmp_path, capsys, decision, outcome, status, word):
     write_decision(tmp_path, **decision)
+    LogWriter(tmp_path).write("metrics", {"step": 2, "loss": 1.0})
     if outcome:
         LogWriter(tmp_path).write("summary", {"outcome": outcome})
     assert main(["log", str(tmp_path)]) == 0

@@ -17,6 +17,7 @@ from autoguard import AutoGuard, GuardConfig, GuardedOptimizer, TrainingDiverged
 from autoguard.act.state import TrainingState
 from autoguard.diagnose.inspector import Inspector
 from autoguard.measure.ranks import Ranks
+from autoguard.predict.observation import Observation
 
 # "forward" calls the LightningModule itself; "direct" calls its parts from `training_step`.
 ENTRIES = ("wrapper", "forward", "direct")
@@ -86,8 +87,9 @@ class Inspected:
         norm = math.hypot(*(p.grad.double().norm() for p in params if p.grad is not None))
         reading = SimpleNamespace(loss=loss.item(), own_loss=loss.item(), grad_norm=norm)
         reading.state_suspect, reading.screened_update, reading.scale = suspect, False, None
-        reading.has_news = inspector.has_news
-        self.alerts += [(self.steps, alert) for alert in inspector.check(0, reading, ranks)]
+        reading.has_news, reading.idle = inspector.has_news, 0.0
+        seen = Observation(self.steps, reading.loss, norm)
+        self.alerts += [(self.steps, alert) for alert in inspector.check(seen, reading, ranks)]
         if suspect:
             self.state.buffers.restore(only_spoiled=True)
         if math.isfinite(norm):

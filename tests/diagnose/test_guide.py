@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from autoguard import Diagnosis
 from autoguard.diagnose import guide
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import WORDS, explain
@@ -12,9 +11,8 @@ from autoguard.diagnose.explain import WORDS, explain
 ROOT = Path(__file__).parents[2]
 
 
-def test_every_cause_has_a_section_and_is_in_the_reference():
+def test_every_cause_has_a_section():
     assert set(guide.causes()) == {*WORDS, "negative_lr"}
-    assert [cause for cause in WORDS if f"`{cause}`" not in Diagnosis.__doc__] == []
 
 
 def test_the_manual_shows_the_text_that_ships():

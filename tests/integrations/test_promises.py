@@ -166,10 +166,9 @@ def test_the_summary_agrees_with_the_weights_and_the_incidents(entry, tmp_path, 
     job = Job(80, nan_inputs={10, 15}, spoil_at={40: math.nan, 65: 3e4}).run(entry, tmp_path)
     (summary,) = records(log, "summary")
     (run,) = Segments.of(read_log(log)).by_run()
-    costs = [incident.cost for incident in find_incidents(run)]
-    assert summary["skipped"] == sum(cost.skipped for cost in costs) >= 2
-    assert summary["discarded"] == sum(cost.discarded for cost in costs) > 0
-    assert summary["held"] == sum(cost.held for cost in costs)
+    lost = sum(summary[key] for key in ("skipped", "discarded", "held"))
+    assert sum(incident.cost for incident in find_incidents(run)) == lost
+    assert summary["skipped"] >= 2 and summary["discarded"] > 0
     assert summary["applied"] + summary["skipped"] + summary["held"] == summary["steps"] == 80
     assert job.end["moments"][0][0]["step"] == summary["applied"] - summary["discarded"]
     assert summary["message"].startswith("80 steps, ")

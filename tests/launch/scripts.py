@@ -1,8 +1,11 @@
 """Loops that know nothing of the guard. `python scripts.py NAME...` prints a digest of each."""
 
+import copy
 import hashlib
 import os
+import pickle
 import sys
+import threading
 
 import torch
 import torch.distributed as dist
@@ -107,8 +110,53 @@ def inner_loops():
     return model
 
 
-def ddp():
-    return criterion(nn.parallel.DistributedDataParallel(net()))
+def fit(model, optimizer, steps=130):
+    for x, y in batches(steps):
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def exported():
+    model = criterion()
+    assert b"autoguard" not in pickle.dumps([model, copy.deepcopy(model)])
+    torch.jit.trace(model.eval(), torch.ones(2, 8))
+    return torch.jit.script(model)
+
+
+def copied():
+    model = net()
+    return fit(*copy.deepcopy((model, torch.optim.Adam(model.parameters()))))
+
+
+def compiled_step():
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    return fit(model, optimizer)
+
+
+def folds():
+    """All are made before any trains."""
+    jobs = [(model := net(), torch.optim.Adam(model.parameters())) for _ in range(2)]
+    return [fit(*job) for job in jobs][-1]
+
+
+def beside_a_thread():
+    other = net()
+    thread = threading.Thread(target=fit, args=(other, torch.optim.Adam(other.parameters()), 50))
+    thread.start()
+    model = criterion()
+    thread.join()
+    return model
+
+
+def ddp_and_then_one_rank():
+    model = criterion(wrapper := nn.parallel.DistributedDataParallel(net())).module
+    if dist.get_rank() == 0:
+        fit(model, torch.optim.SGD(model[-1].parameters(), 1e-3), 5)
+    return wrapper
 
 
 def fsdp2():

@@ -66,9 +66,12 @@ def test_healthy_loops_are_identical_and_each_is_told_of_once():
 
 def test_a_bad_batch_is_skipped_and_a_cut_survives_the_scripts_own_resume():
     names = ["criterion", "scaled_and_accumulated", "two_optimizers", "closure", "resumed"]
+    names += ["exported", "copied", "compiled_step", "folds", "beside_a_thread"]
     result = call(*RUN, sys.executable, SCRIPTS, *names, NAN_AT="60")
     assert [digest.split()[1] for digest in digests(result).values()] == ["finite"] * len(names)
-    assert len(actions("_autoguard/decisions.jsonl", "skip")) == len(names)
+    skips = actions("_autoguard/decisions.jsonl", "skip")
+    assert [skip.step // 10 for skip in skips] == [6] * (len(names) + 1)  # there are two folds
+    assert "a second thread's optimizer, which goes on unguarded" in result.stderr
     assert float(re.search(r"last rate (\S+)", result.stdout)[1]) < 0.3
 
 
@@ -76,7 +79,9 @@ def test_a_bad_batch_is_skipped_and_a_cut_survives_the_scripts_own_resume():
 def test_the_ranks_of_torchrun_are_guarded_and_a_lone_one_is_left_alone():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), SCRIPTS]
-    result = call(*RUN, "--", *torchrun, "ddp", "fsdp2", "on_one_rank_alone", NAN_AT="60")
+    result = call(
+        *RUN, "--", *torchrun, "ddp_and_then_one_rank", "fsdp2", "on_one_rank_alone", NAN_AT="60"
+    )
     assert [digest.split()[1] for digest in digests(result).values()] == ["finite"] * 3
     skips = actions("_autoguard/decisions.jsonl", "skip")
     assert [(skip.step, skip.rank) for skip in skips] == [(60, 1)] * 2
@@ -117,6 +122,13 @@ def test_a_signal_reaches_the_command_itself():
         assert int(process.stdout.readline()) == process.pid
         process.terminate()
         assert process.wait(20) == -signal.SIGTERM
+
+
+def test_a_child_in_the_background_does_not_hold_the_output_open():
+    line = f"{' '.join(RUN)} -- sh -c 'sleep 600 >/dev/null 2>&1 & echo $!' 2>&1 | cat"
+    child, said = call("sh", "-c", line).stdout.split("\n", 1)
+    os.kill(int(child), signal.SIGTERM)
+    assert "nothing was guarded" in said
 
 
 def test_settings_come_from_a_file_and_the_command_line_wins():

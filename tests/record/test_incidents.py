@@ -7,18 +7,17 @@ from autoguard.record.segments import Segments
 from autoguard.record.types import Decision, Metrics
 
 
-def at(step, action, *, applied=True, segment=0, **evidence):
+def at(step, action, *, applied=True, segment=0, reason="r", **evidence):
     fields = {"applied": applied, "segment": segment, "evidence": evidence}
-    return Decision(step=step, action=action, reason="r", message="m", **fields)
+    return Decision(step=step, action=action, reason=reason, message="m", **fields)
 
 
 def incidents(*decisions, last_step=1000):
-    (run,) = Segments.of(decisions, [Metrics(step=last_step)]).by_run()
+    (run,) = Segments.of([*decisions, Metrics(step=last_step)]).by_run()
     return find_incidents(run)
 
 
-ROLLBACK = [at(100, "rollback", to_step=60, discarded_steps=40), at(100, "hold", steps=5)]
-UNDO = [at(103, "undo_rollback", restored_steps=40), at(103, "rebaseline")]
+ROLLBACK = at(100, "rollback", to_step=60, discarded_steps=40)
 
 
 def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
@@ -36,41 +35,29 @@ def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
 @pytest.mark.parametrize(
     ("decisions", "outcome", "cost"),
     [
-        ([at(5, "clip")], "settled", "no steps"),
-        ([at(5, "skip"), at(6, "skip")], "settled", "2 steps (skipped)"),
-        ([at(990, "skip")], "open", "1 step (skipped)"),
-        (ROLLBACK, "settled", "up to 46 steps (40 discarded, 6 held)"),
-        ([*ROLLBACK, at(102, "lower_lr")], "settled", "43 steps (40 discarded, 3 held)"),
-        ([at(99, "skip"), ROLLBACK[0]], "settled", "41 steps (40 discarded, 1 held)"),
-        (
-            [at(99, "skip"), at(100, "rollback", to_step=60, discarded_steps=39)],
-            "settled",
-            "41 steps (39 discarded, 1 skipped, 1 held)",
-        ),
+        ([at(5, "clip")], "settled", 0),
+        ([at(5, "skip"), at(6, "skip")], "settled", 2),
+        ([at(990, "skip")], "open", 1),
+        ([at(99, "skip"), ROLLBACK], "settled", 41),
         (
             [
-                ROLLBACK[0],
-                at(111, "rollback", to_step=60, discarded_steps=10),
-                at(132, "undo_rollback", restored_steps=40, discarded_steps=20),
+                ROLLBACK,
+                at(111, "rollback", to_step=60),
+                at(132, "undo_rollback", restored_steps=40),
             ],
-            "settled",
-            "32 steps (30 discarded, 2 held)",
+            "undone",
+            33,
         ),
-        ([at(100, "hold", steps=5)], "settled", "6 steps (held)"),
-        ([at(100, "skip"), at(100, "hold", steps=1)], "settled", "2 steps (1 skipped, 1 held)"),
-        (
-            [ROLLBACK[0], at(100, "lower_lr"), at(181, "undo_rollback", discarded_steps=80)],
-            "settled",
-            "81 steps (80 discarded, 1 held)",
-        ),
-        ([at(99, "skip"), *ROLLBACK, *UNDO], "data changed", "5 steps (1 skipped, 4 held)"),
-        ([at(9, "stop", to_step=0, discarded_steps=9)], "stopped", "9 steps (discarded)"),
-        ([at(9, "rollback", to_step=0, applied=False)], "observed", "no steps"),
+        ([ROLLBACK, at(160, "warn"), at(281, "undo_rollback")], "undone", 182),
+        ([at(99, "skip"), at(100, "rebaseline", reason="data_changed")], "data changed", 1),
+        ([at(100, "rebaseline", reason="unexplained")], "unexplained", 0),
+        ([at(9, "stop", to_step=0)], "stopped", 10),
+        ([at(9, "rollback", to_step=0, applied=False)], "observed", 0),
     ],
 )
 def test_outcome_and_cost(decisions, outcome, cost):
     (incident,) = incidents(*decisions)
-    assert (incident.outcome, str(incident.cost)) == (outcome, cost)
+    assert (incident.outcome, incident.cost) == (outcome, cost)
 
 
 @pytest.mark.parametrize(

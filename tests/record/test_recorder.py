@@ -2,11 +2,11 @@ from types import SimpleNamespace
 
 import autoguard
 from autoguard.record import recorder as module
-from autoguard.record.format import LogError
 from autoguard.record.reader import read_records
 from autoguard.record.types import Decision
 
 ONE_RANK = SimpleNamespace(size=1, gather=lambda value: [value])
+GROUP = {"optimizer": 0, "group": 0, "peak_lr": 0.1, "factor": 0.1, "final_lr": 0.01}
 
 
 def record_a_cut(log_path):
@@ -18,22 +18,19 @@ def record_a_cut(log_path):
             recorder.decide(
                 Decision(step=step, action="lower_lr", reason="r", message="m", **rates)
             )
-        recorder.measure((step, 1.0, None, 0.0, 0.1 if step < 200 else 0.01, None))
-    recorder.finish(400, "finished")
+        recorder.measure((step, 1 + 0.9**step, None, 0.0, 0.1 if step < 200 else 0.01, None))
+    recorder.finish(400, "finished", [GROUP])
 
 
 def test_the_summary_ends_with_advice_even_with_no_log_and_few_rows_kept(caplog, monkeypatch):
     monkeypatch.setattr(module, "KEPT_ROWS", 200)
     record_a_cut(None)
-    assert "rate that held was 0.01" in caplog.messages[-2]
-    assert "ended under a cut" in caplog.messages[-1]
+    assert "that held was 0.01" in caplog.messages[-3]
+    assert "peak was 0.1; the run ended at 0.1 times its schedule, a rate of 0.01" in caplog.text
 
 
 def test_the_log_holds_the_same_advice(caplog, log):
     record_a_cut(log)
     *_, summary = read_records(log)
-    assert [f"autoguard: {note}" for note in summary["advice"]] == caplog.messages[-2:]
-
-
-def test_log_error_is_exported():
-    assert autoguard.LogError is LogError
+    assert [f"autoguard: {note}" for note in summary["advice"]] == caplog.messages[-3:]
+    assert summary["rates"] == [{**GROUP, "advised_lr": 0.01}]

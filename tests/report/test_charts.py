@@ -9,7 +9,7 @@ from autoguard.report.charts import MAX_POINTS, build_figure
 
 
 def figure_of(metrics, decisions=()):
-    (run,) = Segments.of(decisions, metrics).by_run()
+    (run,) = Segments.of([*metrics, *decisions]).by_run()
     return build_figure(run, metrics)
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from autoguard.record.reader import read_log, read_metrics
+from autoguard.record.reader import read_log, read_records
+from autoguard.record.segments import Segments
 from autoguard.record.types import Decision
 from autoguard.report import write_report
 
@@ -24,14 +25,7 @@ def report(tmp_path_factory):
         for step, action in [(3, HOSTILE), (7, "stop")]
     ]
     path = tmp_path_factory.mktemp("report") / "report.html"
-    write_report(
-        path,
-        title=HOSTILE,
-        decisions=read_log(FIXTURE) + stopped,
-        metrics=read_metrics(FIXTURE),
-        summaries=[{"run_id": "demo", "segment": 0, "outcome": "finished"}],
-        note=HOSTILE,
-    )
+    write_report(path, HOSTILE, Segments.of([*read_records(FIXTURE), *stopped]), note=HOSTILE)
     return path
 
 
@@ -124,5 +118,5 @@ def test_hostile_names_stay_text_in_the_page_and_in_hover_labels(page):
 
 
 def test_a_report_of_nothing_says_so(tmp_path):
-    write_report(tmp_path / "page.html", title="t", decisions=[], metrics=[])
+    write_report(tmp_path / "page.html", "t", Segments())
     assert "Nothing recorded yet" in (tmp_path / "page.html").read_text(encoding="utf-8")

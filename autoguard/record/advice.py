@@ -1,0 +1,201 @@
+"""What to change for the next run, as data and in words."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from autoguard.record.evidence import bad_rows, batch_name, measure
+from autoguard.record.incidents import CALM_STEPS, find_incidents
+from autoguard.record.lineage import lost_steps, standing_remedies, surviving_rows
+from autoguard.record.segments import Segment, lasting_decisions
+from autoguard.record.text import count, number, plain
+from autoguard.record.types import Decision, Metrics
+from autoguard.record.verdict import BUGS, judge
+
+SAME_RATE = 0.99  # of a rate; closer than this, two rates count as one
+SAME_NORM = 1e-3  # relative; how far rounding moves a norm that was clipped to a limit
+CLIPPED_ROWS = 10  # logged norms at one round limit, which chance does not give
+FREQUENT_CLIPS = 3  # clipped steps; fewer are accidents, and no reason to change a recipe
+WORTH_A_RERUN = 0.1  # of the steps, lost or trained at over twice the rate that held
+BATCHES_NAMED = 5  # for each origin; `autoguard log` lists them all
+ORIGINS_NAMED = GROUPS_NAMED = 3
+
+# Origins that put the fault in the batch, even if the weights were rolled back as well.
+_IN_THE_DATA = ("bad_input", "ids_out_of_range", "no_targets")
+_FAULTS = {*BUGS, "negative_lr", "zero_lr", "too_fast", "idle_parameters", "fresh_optimizer"}
+_FAULTS |= {"non_finite_loss", "non_finite_buffer", "loss_function", "backward", "initial_state"}
+_WORTH_IT = "A rerun is worth it"
+
+
+@dataclass
+class Advice:
+    """The fields are described in `docs/reading-the-log.md`, as `--advice` prints them."""
+
+    status: str
+    steps: int
+    lost_steps: int
+    rerun: bool = False
+    rates: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[tuple[str, str]] = field(default_factory=list)
+
+
+def advise(run: Sequence[Segment]) -> Advice:
+    """Nothing is said to have held in a run that went badly."""
+    verdict, decisions, rows = judge(run), lasting_decisions(run), surviving_rows(run)
+    steps = (run[-1].summary or {}).get("steps") or (run[-1].last_step or 0) + 1
+    advice = Advice(verdict.status, steps, len(lost_steps(decisions)))
+    text, peak = _rate_that_held(decisions, rows, verdict.is_bad)
+    advice.rates = _for_each_group((run[-1].summary or {}).get("rates"), peak)
+    why_again = _why_rerun(advice, rows, peak)
+    advice.rerun = verdict.is_bad or why_again.startswith(_WORTH_IT)
+    doubtful = verdict.status == "unjudged" or (verdict.is_bad and verdict.status != "stopped")
+    faults = {d.reason: d for d in decisions if d.action == "warn" and d.reason in _FAULTS}
+    unchecked = {d.message: d for d in decisions if d.reason == "unchecked_state"}
+    topics = {
+        "Warning": [f"{verdict.headline}. {verdict.detail}"] * doubtful,
+        "Fault": [
+            f"At step {d.step:,}: {d.message}"
+            for d in faults.values()
+            if not (doubtful and d.message in verdict.detail)
+        ],
+        "Rate": [text, *_group_notes(advice.rates)],
+        "Rerun": [why_again],
+        "Clipping": () if verdict.is_bad else _clip_notes(decisions),
+        "Data": _data_notes(run),
+        "Unwatched": [*unchecked, _clipped_unseen(rows)],
+    }
+    advice.notes = [(label, each) for label, texts in topics.items() for each in texts if each]
+    return advice
+
+
+def _rate_that_held(
+    decisions: Sequence[Decision], rows: Sequence[Metrics], went_badly: bool
+) -> tuple[str, float | None]:
+    """In words, and as the peak to try for the fastest group, if a lower one is called for."""
+    standing = standing_remedies(decisions)
+    cuts = [d for d in standing if d.action == "lower_lr" and d.lr_before and d.lr_after]
+    if not cuts:
+        return "", None
+    first, lowest = cuts[0], number(min(cut.lr_after or 0 for cut in cuts))
+    failed = first.lr_before or 0
+    cut = f"cut the learning rate from {number(failed)} at step {first.step:,}"
+    if not first.applied:
+        peak = first.lr_after or 0
+        return f"The guard would have {cut}. Try a peak of {number(peak)}.", peak
+    if went_badly:
+        return f"The guard {cut}, as far as {lowest}, and that was not enough.", None
+    # A rate has held if the run went on calmly after using it.
+    since, until = standing[-1].step, rows[-1].step - CALM_STEPS if rows else 0
+    tried = [r.lr for r in rows if since < r.step <= until and r.lr and math.isfinite(r.lr)]
+    if not tried:
+        return f"The guard {cut}, as far as {lowest}. Too few steps followed to judge that.", None
+    if (held := max(tried)) >= SAME_RATE * failed:
+        return f"The guard {cut}, but {number(held)} held later. Try a longer warm-up.", None
+    return f"The guard {cut}. The highest that held was {number(held)}: try it as the peak.", held
+
+
+def _for_each_group(logged: Any, peak: float | None) -> list[dict[str, Any]]:
+    """The summary's groups. The advised peak is shared out as their caps were."""
+    numbers = ("optimizer", "group", "peak_lr", "factor", "final_lr")
+    groups = [
+        group
+        for group in (logged if isinstance(logged, list) else ())
+        if isinstance(group, dict) and all(isinstance(group.get(n), int | float) for n in numbers)
+    ]
+    caps = [cap if isinstance(cap := g.get("cap"), float) else g["peak_lr"] for g in groups]
+    return [
+        {**g, "advised_lr": min(peak * cap / max(caps), g["peak_lr"]) if peak and cap else None}
+        for g, cap in zip(groups, caps, strict=True)
+    ]
+
+
+def _group_notes(groups: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Groups that differ only in their weight decay share a line."""
+    lines: dict[str, list[str]] = {}
+    for group in (each for each in groups if each["factor"] < SAME_RATE or each["advised_lr"]):
+        text = (
+            f"the configured peak was {number(group['peak_lr'])}; the run ended at "
+            f"{number(group['factor'])} times its schedule, a rate of {number(group['final_lr'])}."
+        )
+        if group["advised_lr"] and groups[1:]:
+            text += f" Try a peak of {number(group['advised_lr'])}."
+        name = f" ({plain(group['name'])})" if group.get("name") else ""
+        place = f"optimizer {group['optimizer']}, group {group['group']}{name}"
+        lines.setdefault(text, []).append(place)
+    for text, places in list(lines.items())[:GROUPS_NAMED]:
+        everywhere = len(places) == len(groups)
+        yield text[0].upper() + text[1:] if everywhere else f"In {' and '.join(places)}: {text}"
+    if len(lines) > GROUPS_NAMED:
+        yield "`autoguard log --advice` lists every group."
+
+
+def _why_rerun(advice: Advice, rows: Sequence[Metrics], peak: float | None) -> str:
+    lost = f"{advice.lost_steps:,} of {count(advice.steps, 'step')} were discarded or skipped"
+    fast = [row.step for row in rows if peak and (row.lr or 0) > 2 * peak]
+    if advice.lost_steps >= max(WORTH_A_RERUN * advice.steps, CALM_STEPS / 2):
+        return f"{_WORTH_IT}: {lost}, while the schedule and the data went on."
+    if fast and fast[-1] - fast[0] >= WORTH_A_RERUN * advice.steps:
+        return f"{_WORTH_IT}: {lost}, and the weights keep steps at over twice that rate."
+    return f"Only {lost}." if peak else ""
+
+
+def _clip_notes(decisions: Sequence[Decision]) -> Iterator[str]:
+    # A clip norm did not hold if a heavier remedy had to follow it.
+    since = max((d.step for d in standing_remedies(decisions)), default=-1)
+    clips = (d for d in decisions if d.action == "clip" and d.applied and d.step > since)
+    norms = [norm for clip in clips if (norm := measure(clip, "clipped_to"))]
+    if len(norms) >= FREQUENT_CLIPS:
+        yield (
+            f"The guard clipped {count(len(norms), 'step')}, mostly to a norm of about "
+            f"{number(median(norms))}, which held: try clipping there."
+        )
+
+
+def _data_notes(run: Sequence[Segment]) -> Iterator[str]:
+    skips: dict[tuple[str, ...], list[Decision]] = {}
+    for incident in find_incidents(run):
+        # Where the weights had to be rolled back or the run stopped, any batch would have failed.
+        bad_weights = incident.outcome == "stopped" or any(
+            d.action == "rollback" for d in standing_remedies(incident.decisions)
+        )
+        for skip in (d for d in incident.decisions if d.action == "skip"):
+            found = tuple(plain(skip.evidence.get(key)) for key in ("origin", "module", "input"))
+            if found[0] in _IN_THE_DATA or not bad_weights:
+                skips.setdefault(found, []).append(skip)
+    commonest = sorted(skips.items(), key=lambda item: -len(item[1]))[:ORIGINS_NAMED]
+    for (origin, module, name), group in commonest:
+        what = "".join(
+            f" {word} {text}" for word, text in (("for", origin), ("in", name or module)) if text
+        )
+        verb = "skipped" if group[0].applied else "would have skipped"
+        places = list(dict.fromkeys(map(_place, group)))  # a resume meets a batch again
+        if len(places) > BATCHES_NAMED:
+            places[BATCHES_NAMED:] = [f"and {len(places) - BATCHES_NAMED:,} more"]
+        paths = [plain(skip.evidence.get("batch_path")) for skip in group]
+        saved = next((f" A batch is saved in {path}" for path in paths if path), "")
+        yield (
+            f"The guard {verb} {count(len(group), 'step')}{what}. "
+            f"Look at {'; '.join(places)}.{saved}"
+        )
+
+
+def _place(skip: Decision) -> str:
+    rows = bad_rows(skip)
+    rank = "" if skip.rank is None else f" on rank {skip.rank}"
+    place = batch_name(skip) if skip.batch is not None else f"step {skip.step}"
+    return place + rank + (f" ({rows})" if rows else "")
+
+
+def _clipped_unseen(rows: Sequence[Metrics]) -> str:
+    norms = [row.grad_norm for row in rows if row.grad_norm and math.isfinite(row.grad_norm)]
+    top = max(norms, default=0)
+    limit = float(f"{top:.2g}")
+    at_limit = sum(math.isclose(norm, limit, rel_tol=SAME_NORM) for norm in norms)
+    if at_limit < CLIPPED_ROWS or not math.isclose(top, limit, rel_tol=SAME_NORM):
+        return ""
+    return (
+        f"The gradient norm was {number(limit)} at {at_limit / len(norms):.0%} of the logged steps "
+        "and never higher. It seems to have been clipped before it was measured, hiding its spikes."
+    )

@@ -1,0 +1,90 @@
+"""The level of a run's logged loss, and whether one level is worse than another."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from statistics import median, median_low
+
+from autoguard.record.text import number
+from autoguard.record.types import Metrics
+
+LEVEL_ROWS = 20  # logged steps whose median is the level of the loss, whatever single batches do
+DEAD_ROWS = 3  # last logged losses; one or two that are not finite may be bad batches
+OPENING_ROWS = 3  # first logged losses; their median is where the run began
+NOISE_MULTIPLE = 2  # of the usual change between rows; the level wanders less than this
+RUN_SETBACK = 0.2  # of the loss's scale; the lowest of many levels is a lucky one, so this is wide
+
+
+class LossCurve:
+    def __init__(self, rows: Sequence[Metrics]) -> None:
+        known = [(row.step, row.loss) for row in rows if row.loss is not None]
+        self._steps = [step for step, _ in known]
+        self._losses = [loss if math.isfinite(loss) else math.inf for _, loss in known]
+
+    def __len__(self) -> int:
+        return len(self._losses)
+
+    @cached_property
+    def noise(self) -> float:
+        """The usual change from one row to the next."""
+        changes = (abs(after - before) for before, after in pairwise(self._losses))
+        return median(list(filter(math.isfinite, changes)) or [0.0])
+
+    @property
+    def is_dead(self) -> bool:
+        return bool(self) and math.inf in (min(self._losses[-DEAD_ROWS:]), self.end)
+
+    @property
+    def start(self) -> float:
+        """The first loss, or the first level if that is no more than its noise above it."""
+        first = next(filter(math.isfinite, self._losses), math.inf)
+        return max(first, min(median_low(self._losses[:LEVEL_ROWS]), first + self.noise))
+
+    @property
+    def end(self) -> float:
+        return median_low(self._losses[-LEVEL_ROWS:])
+
+    def level(self, after: int, until: int) -> float | None:
+        """The level at the end of these steps, if a loss was logged in them."""
+        losses = self._between(after, until)[-LEVEL_ROWS:]
+        return median_low(losses) if losses else None
+
+    def levels(self, after: int, until: int | None = None) -> list[float]:
+        """The successive levels over these steps. The last one ends where they do."""
+        losses = self._between(after, until)
+        ends = range(len(losses), LEVEL_ROWS - 1, -LEVEL_ROWS)[::-1] or [len(losses)]
+        return [median_low(losses[max(end - LEVEL_ROWS, 0) : end]) for end in ends if end]
+
+    def is_worse(self, now: float, then: float, share: float) -> bool:
+        """Whether the loss rose by more than its noise, and by more than `share` of its scale."""
+        if not math.isfinite(now):
+            return True
+        # Near zero the loss is no scale for itself, but what the run had gained is one.
+        gain = median_low(self._losses[:LEVEL_ROWS]) - then
+        scale = max(abs(then), gain / 2 if math.isfinite(gain) else 0)
+        return now - then > max(NOISE_MULTIPLE * self.noise, share * scale)
+
+    def setback(self, after: int) -> str:
+        """Says how the loss ended above its best level since this step, if it did."""
+        end = self.levels(after)[-1:]
+        above = self.above(end[0], after) if end else ""
+        return above and f"the loss ended at {number(end[0])}, {above}"
+
+    def above(self, loss: float, after: int, until: int | None = None) -> str:
+        """Names the level of these steps that `loss` is clearly worse than, if there is one."""
+        levels = self.levels(after, until)
+        if not levels:
+            return ""
+        if self.is_worse(loss, min(levels), RUN_SETBACK):
+            return f"above its best of {number(min(levels))}"
+        # A run can blow up within its first level. So few rows are noisy, so the margin is wider.
+        opening = median_low(self._between(after, until)[:OPENING_ROWS])
+        if math.isfinite(opening) and self.is_worse((opening + loss) / 2, opening, RUN_SETBACK):
+            return f"above the {number(opening)} where it began"
+        return ""
+
+    def _between(self, after: int, until: int | None) -> list[float]:
+        end = None if until is None else bisect_right(self._steps, until)
+        return self._losses[bisect_right(self._steps, after) : end]

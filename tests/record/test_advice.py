@@ -1,0 +1,104 @@
+import pytest
+
+from autoguard.record.advice import advise
+from autoguard.record.lineage import surviving_rates
+from autoguard.record.segments import Segments
+from autoguard.record.types import Metrics
+from tests.record.runs import CUT, UNDO, at, finished, notice, raised
+
+
+def notes(run, label):
+    return " ".join(text for name, text in advise(run).notes if name == label)
+
+
+def cut_at_300(step):
+    return 0.1 if step < 300 else 0.01
+
+
+def test_a_healthy_run_gets_no_advice():
+    advice = advise(finished())
+    assert (advice.status, advice.notes, advice.rerun) == ("clean", [], False)
+
+
+def test_the_rate_that_held_is_shared_out_as_the_caps_were():
+    rates = [0.1] * 300 + [0.01] * 100 + [0.02] * 190 + [0.04] * 10
+    groups = [
+        {"optimizer": 0, "group": 0, "peak_lr": 0.1, "cap": 0.04, "factor": 0.4, "final_lr": 0.04},
+        {"optimizer": 1, "group": 0, "peak_lr": 0.01, "cap": 0.01, "factor": 1, "final_lr": 0.01},
+    ]
+    run = finished(*CUT, lr=rates.__getitem__, rates=groups)
+    assert [group["advised_lr"] for group in advise(run).rates] == pytest.approx([0.02, 0.005])
+    text = notes(run, "Rate")
+    assert "from 0.1 at step 300" in text and "held was 0.02" in text
+    assert "optimizer 0, group 0: the configured peak was 0.1; the run ended at 0.4 times" in text
+
+
+def test_a_lifted_cut_points_to_the_warm_up():
+    assert "warm-up" in notes(finished(*CUT, lr=lambda s: 0.01 if 300 <= s < 400 else 0.1), "Rate")
+
+
+def test_nothing_held_in_a_run_that_got_worse():
+    run = finished(*CUT, loss=raised(2, 300))
+    assert "not enough" in notes(run, "Rate") and "held" not in str(advise(run).notes)
+    assert "got worse" in notes(run, "Warning") and advise(run).rerun
+
+
+@pytest.mark.parametrize("back", [UNDO, UNDO[1:]])
+def test_a_cut_that_was_taken_back_is_no_advice(back):
+    assert not notes(finished(*CUT, *back), "Rate")
+
+
+@pytest.mark.parametrize(
+    ("to_step", "step", "rerun", "words"),
+    [(0, 20, False, "Only 21 of 600"), (0, 300, True, "301 of 600"), (290, 300, True, "twice")],
+)
+def test_when_a_rerun_is_worth_it(to_step, step, rerun, words):
+    cut = [
+        at(step, "rollback", evidence={"to_step": to_step}),
+        at(step, "lower_lr", lr_before=0.1, lr_after=0.01),
+    ]
+    loss = raised(3, step, step + 30)
+    run = finished(*cut, lr=lambda s: 0.1 if s < step else 0.01, loss=loss)
+    assert advise(run).rerun == rerun and words in notes(run, "Rerun")
+
+
+def test_the_schedule_that_survived_has_no_discarded_or_skipped_step():
+    rates = list(surviving_rates(finished(at(5, "skip"), *CUT, lr=cut_at_300)))
+    assert rates == [0.1] * 249 + [0.01] * 299
+    assert len(list(surviving_rates(finished(*CUT, *UNDO)))) == 499
+
+
+def test_a_schedule_is_filled_in_between_logged_steps_and_across_a_resume():
+    rows = [Metrics(step=s, lr=s / 10) for s in (0, 4, 8)] + [Metrics(step=6, lr=0.0, segment=1)]
+    (run,) = Segments.of([*rows, at(7, "rollback", evidence={"to_step": 1})]).by_run()
+    assert list(surviving_rates(run)) == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.2, 0])
+
+
+def test_a_fault_is_repeated_once():
+    run = finished(notice(9, "uncleared_gradients"))
+    assert [label for label, _ in advise(run).notes] == ["Warning"]
+    assert notes(finished(notice(9, "fresh_optimizer")), "Fault") == "At step 9: m"
+
+
+def test_the_clip_norm_that_held():
+    clips = [at(step, "clip", evidence={"clipped_to": step / 100}) for step in (100, 200, 300)]
+    assert "about 2," in notes(finished(*clips), "Clipping")
+    assert not notes(finished(clips[0]), "Clipping")
+    assert not notes(finished(*clips, *CUT), "Clipping")
+
+
+def test_the_batches_to_look_at():
+    found = {"origin": "bad_input", "input": "x", "rows": [3, 5], "batch_path": "kept.pt"}
+    skips = [at(10 * n, "skip", epoch=n, batch=7, evidence=found) for n in range(7)]
+    text = notes(finished(*skips), "Data")
+    assert "7 steps for bad_input in x" in text and "epoch 4, batch 7 (rows 3, 5)" in text
+    assert "2 more" in text and "kept.pt" in text
+
+
+def test_batches_that_failed_on_bad_weights_are_not_named():
+    assert not notes(finished(at(299, "skip", batch=7), *CUT), "Data")
+
+
+def test_what_was_not_watched():
+    assert "clipped before" in notes(finished(norm=lambda n: min(n, 0.9999)), "Unwatched")
+    assert notes(finished(*[notice(0, "unchecked_state")] * 2), "Unwatched") == "m"
