@@ -1,4 +1,4 @@
-"""Every number of the predictor and the policy, with its unit and its reason.
+"""The thresholds of the predictor and the policy, each with its unit and its reason.
 
 A *span* is the size of the run's losses, about that of the untrained model. A *move* is how far the
 median matrix of a parameter group goes in one block, as a share of its first size.
