@@ -37,6 +37,7 @@ DATA = 0.33  # of a rise; if the weights explain less, the data changed
 FAR = 1.3  # moves that bought no progress, each times the share of the first loss that is left
 FADE = 0.67  # of those moves still counts a block later
 WILD = 3.0  # a move that no healthy run makes at a level loss, so it needs no judge
+DEAD = 0.03  # of the first moves, at a like rate; healthy weights keep about a third
 AIM = 0.26  # the move that a cut aims at: that of small models at their best rates
 FIRST_MOVE = 5.0  # times the very first update, which is about what the first block comes to
 SETTLED = 0.33  # of the first block's move; later blocks, whose gradients disagree, keep that

@@ -33,6 +33,7 @@ OFF: dict[str, Changes] = {
     "measuring whether the loss can judge": {"thresholds.SLOPE_WITHIN": math.inf},
     "undoing finite damage": {"decide.evidence._undo": nothing},
     "a trial of the rate": {"thresholds.FAR": math.inf},
+    "answering a collapse": {"thresholds.DEAD": 0.0},
     "aiming the cut": {"thresholds.AIM": math.inf},
     "taking a lost trial back": {"thresholds.CLEAR_WIN": -math.inf},
     "letting a cut rise": {"decide.remedy.let_rate_rise": nothing},

@@ -64,7 +64,11 @@ def answer_too_fast(turn: Turn) -> Asking[None]:
     if (judges := (yield from can_loss_judge(turn))) is None:
         return
     run.too_fast, block = False, run.progress.blocks[-1]
-    if judges or block.move > t.WILD:
+    if judges and run.progress.has_collapsed(run.mobility, turn.recent.first or 0.0):
+        turn.reason = "collapse"
+        turn.why = f"the weights have stopped moving, with the loss still at {number(block.loss)}"
+        remedy.for_collapse(turn)
+    elif judges or block.move > t.WILD:
         moved = (
             f"the weights moved by {number(block.move)} times their first size in {t.BLOCK} steps"
         )

@@ -274,8 +274,8 @@ class Policy:
     def _end_block(self, turn: Turn) -> None:
         run, recent, seen, updates = self.run, turn.recent, turn.seen, self.run.budgets.updates
         rates = [total / max(self._summed, 1) for total in self._rate_sums] or run.ceiling.rates
+        moves = seen.moves if self._summed >= t.FEW else []  # not straight after a rollback
         self._rate_sums, self._summed = [], 0
-        moves = seen.moves
         run.progress.add(Block(updates, recent.level, recent.noise, recent.norm, rates, moves))
         if updates == t.BLOCK and moves and "lower_lr" not in run.tried:
             run.mobility = per_rate(moves, rates)
@@ -287,6 +287,7 @@ class Policy:
         # A loss that has risen is for the comparison to explain, and one block says little.
         if max(moves, default=0.0) > t.WILD or (run.incident is None and updates > t.BLOCK):
             run.too_fast |= bool(recent.losses) and run.progress.waste > turn.caution * t.FAR
+        run.too_fast |= run.progress.has_collapsed(run.mobility, recent.first or 0.0)
         if seen.step >= run.backoff.until and not (run.incident or run.trial):
             if run.ceiling.cap is not None:
                 remedy.let_rate_rise(turn)

@@ -57,6 +57,19 @@ def for_finite_trouble(turn: Turn, damaged: bool, tried: bool = True) -> None:
         turn.note("warn", f"{turn.why}, and {lack[1]}. The run is finite: {until}")
 
 
+def for_collapse(turn: Turn) -> None:
+    """The run has nothing to lose, and no snapshot but the first is known to be alive.
+
+    Dead weights do not show how far too fast they were, so the cut is twice as deep.
+    """
+    run = turn.run
+    if turn.config.mode == "stop":
+        turn.stop("learning_rate")
+    elif run.backoff.allows_trial(turn.seen.step, run.ceiling.rate):
+        first = next(iter(run.history.usable()), None)
+        _go_back(turn, first, True, t.SHORTEST_TRIAL, ahead=True, share=t.CUT**2)
+
+
 def judge_trial(turn: Turn) -> Asking[None]:
     """At equal age, on the same batches if they can be evaluated again."""
     run, recent, trial, rival = turn.run, turn.recent, turn.run.trial, turn.run.history.rival
@@ -133,13 +146,20 @@ def _blames_rate(turn: Turn) -> bool:
 
 
 def _go_back(
-    turn: Turn, sound: Snapshot | None, cut: bool, shortest: int | None, ahead: bool
+    turn: Turn,
+    sound: Snapshot | None,
+    cut: bool,
+    shortest: int | None,
+    ahead: bool,
+    share: float | None = None,
 ) -> tuple[str, str] | None:
     """A trial of at least `shortest` steps, if that is given. Returns whatever it lacks."""
     run, config, budgets = turn.run, turn.config, turn.run.budgets
     if sound is None:
         return "no_snapshot", "there is no snapshot to go back to"
-    target, rates = _aim(run, sound) if cut and run.ceiling.rate > 0 else (sound, None)
+    target, rates = (
+        _aim(run, sound, share or t.CUT) if cut and run.ceiling.rate > 0 else (sound, None)
+    )
     within = [
         s for s in run.history.usable() if budgets.updates - s.updates <= config.max_rollback_steps
     ]
@@ -192,14 +212,14 @@ def _open_trial(turn: Turn, target: Snapshot, length: int, ahead: bool) -> bool:
     return run.trial is not None
 
 
-def _aim(run: RunState, sound: Snapshot) -> tuple[Snapshot, list[float]]:
-    """Where to go back to, and at which rates: the lower, the further the weights move.
+def _aim(run: RunState, sound: Snapshot, share: float) -> tuple[Snapshot, list[float]]:
+    """Where to go back to, and at which rates: `share` at most, and less if the weights move far.
 
     Damage comes before the loss shows it. So weights that were moving far are passed over, back to
     a steady rate that has been left, if there is one.
     """
     rates, best = run.ceiling.rates, run.progress.best
-    mildest = t.CUT * min(run.progress.worked_rate / max(rates) or 1.0, 1.0)
+    mildest = share * min(run.progress.worked_rate / max(rates) or 1.0, 1.0)
     seen = [
         [t.SETTLED * each for each in run.mobility],
         *(b.mobility for b in run.progress.blocks[-t.STREAK :]),

@@ -455,7 +455,7 @@ def _fresh_optimizer(_: str | None, d: Details) -> Words:
         f"The optimizer began with no state, and its first updates took the loss from "
         f"{d['from']:.3g} to {d['to']:.3g}.",
         "With no moments yet, Adam moves every weight by the full rate.",
-        "If this is a resume, load the optimizer's state too. Otherwise warm up, or lower the rate.",
+        "On a resume, load the optimizer's state too. Otherwise warm up, or lower the rate.",
     )
 
 

@@ -86,6 +86,15 @@ class Progress:
         else:
             self.waste = t.FADE * self.waste + block.move * self.left(block.loss, first)
 
+    def has_collapsed(self, mobility: Sequence[float], first: float) -> bool:
+        """A young run has learnt nothing, and its weights have all but stopped at a high rate."""
+        block = self.blocks[-1]
+        if self.since or not (block.moves and self.lows and block.age <= t.WAIT):
+            return False
+        stopped = max(block.mobility) < t.DEAD * max(mobility, default=0.0)
+        at_chance = block.loss > first - t.NOISES * block.noise > 0
+        return stopped and at_chance and 2 * block.rate > self.lows[-1][2]
+
     def left(self, loss: float, first: float) -> float:
         """The share of the first loss. The smaller it is, the further weights may move."""
         return min(max(loss / first, t.CUT), 1.0) if first > 0 and not self.since else t.CUT

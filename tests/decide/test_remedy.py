@@ -114,3 +114,27 @@ def test_with_one_slot_nothing_better_is_given_up(fault):
     run.policy.history.slots = 1
     assert run.run().weights.damage == 0
     assert "contest" not in [decision.reason for decision in run.decisions]
+
+
+def dies(above, learns=False):
+    """At a rate above this one the weights stop moving after their first block."""
+
+    def fault(run, seen):
+        if run.step and run.rate > above:
+            run.weights.updates *= learns
+            if run.policy.run.budgets.updates > 16:
+                return replace(seen, moves=[move / 100 for move in seen.moves])
+
+    return fault
+
+
+def test_a_run_that_dies_with_nothing_learnt_begins_again_at_a_far_lower_rate():
+    run = simulate(dies(2e-4))
+    assert actions(run, "warn", "relax") == ["rollback", "lower_lr"]
+    rollback, cut = first(run, "rollback"), first(run, "lower_lr")
+    assert (rollback.reason, rollback.evidence["to_step"]) == ("collapse", 0)
+    assert cut.lr_after == pytest.approx(9e-5)
+
+
+def test_weights_that_come_to_rest_after_learning_are_left_alone():
+    assert not actions(simulate(dies(2e-4, learns=True)), "warn")
