@@ -78,7 +78,6 @@ class Snapshots:
         budget: int,
         warn: Callable[[str], None],
         ranks: Ranks | None = None,
-        device: Device | None = None,
     ) -> None:
         self.placement = placement
         self.budget = budget
@@ -86,11 +85,10 @@ class Snapshots:
         self.assumed: Assumed | None = None
         self.knows_peak = False
         places = sorted((weight.device for weight in state.weights), key=lambda d: d.type != "cuda")
-        self._device = device or Device(places[0] if places else torch.device("cpu"))
+        self._device = Device(places[0] if places else torch.device("cpu"))
         self._copier = Copier(self._device)
         self._state = state
         self._warn = warn
-        self._warned: set[str] = set()
         self._ranks = ranks or Ranks.alone()
         params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
         self._divides = replicas.are_worth_dividing(params, self._ranks)
@@ -404,7 +402,7 @@ class Snapshots:
                 live[name] = Copy(live[name].outline, share, division)
         if carried := {kind for copy in live.values() for kind in copy.outline.carried}:
             kinds = ", ".join(sorted(carried))
-            self._warn_once(f"state of type {kinds} cannot be copied, so it will not roll back")
+            self._warn(f"state of type {kinds} cannot be copied, so it will not roll back")
         return live, failure
 
     def _fill(
@@ -561,11 +559,6 @@ class Snapshots:
             self._state.spread_weights()
 
         see_through(write, collective=bool(divided or self._state.partitions))
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            self._warn(message)
 
 
 def _in_units(size: int) -> str:

@@ -75,8 +75,7 @@ class TrainingState:
         # For each optimizer: its parameter count, and those of them that have never trained.
         self._scanned: dict[int, tuple[int, list[Tensor]]] = {}
 
-    def add(self, optimizer: Optimizer, model: nn.Module | None) -> int:
-        """Returns the optimizer's index: its place among those of this guard."""
+    def add(self, optimizer: Optimizer, model: nn.Module | None) -> None:
         index = len(self.optimizers)
         self.optimizers.append(optimizer)
         self.parts[f"optimizer {index}"] = Part(
@@ -86,7 +85,6 @@ class TrainingState:
             self.models.append(model)
             self.buffers.scan(model)
             self.buffers.save()
-        return index
 
     def register(self, name: str, extra: Stateful) -> None:
         if not all(callable(getattr(extra, m, None)) for m in ("state_dict", "load_state_dict")):

@@ -118,14 +118,14 @@ def no_host_memory(*_, on_host=memory.on_host):
     return on_host(2**60)
 
 
-def test_state_that_cannot_be_copied_is_carried_along_with_one_notice(job):
-    entries = next(iter(job[1].state.values()))
-    entries["lock"] = lock = threading.Lock()
-    store, warnings = make_store(*job)
-    store.take(2)
-    store.restore(1)
-    assert next(iter(job[1].state.values()))["lock"] is lock
-    assert len(warnings) == 1 and "lock" in warnings[0]
+def test_state_that_cannot_be_copied_is_carried_along_with_one_notice(caplog):
+    model, optimizer = guarded()
+    train(model, optimizer, range(2))
+    optimizer.state[model[0].weight]["lock"] = lock = threading.Lock()
+    train(model, optimizer, range(2, 80))
+    spoil(model)
+    assert optimizer.ensure_finite() and optimizer.state[model[0].weight]["lock"] is lock
+    assert caplog.text.count("lock cannot be copied") == 1
 
 
 def test_marked_state_is_the_same_tensor_after_a_rollback_to_before_it_is_undone():
