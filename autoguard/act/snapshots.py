@@ -18,7 +18,6 @@ from autoguard.act.interrupts import see_through
 from autoguard.act.state import Part, TrainingState
 from autoguard.act.tree import Outline
 from autoguard.measure.fingerprint import Fingerprint
-from autoguard.measure.gradients import parameters_of
 from autoguard.measure.meter import Scalar
 from autoguard.measure.ranks import Ranks, is_collective_failure
 from autoguard.measure.shards import is_sharded
@@ -90,8 +89,7 @@ class Snapshots:
         self._state = state
         self._warn = warn
         self._ranks = ranks or Ranks.alone()
-        params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
-        self._divides = replicas.are_worth_dividing(params, self._ranks)
+        self._divides = replicas.are_worth_dividing(state.optimized(), self._ranks)
         self._replicas = replicas.Replicas(self._ranks)
         self._held: dict[int, Snapshot] = {}
         self._spare: list[Snapshot] = []

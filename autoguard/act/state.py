@@ -106,7 +106,7 @@ class TrainingState:
 
     def scan(self) -> None:
         """Covers the parameters that train by now."""
-        owned = [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
+        owned = self.optimized()
         # FSDP swaps a module's parameters for gathered ones; only the optimizer's are the shards.
         models = [] if shards.is_sharded(owned) else self.models
         others = [param for model in models for param in model.parameters()]
@@ -134,8 +134,11 @@ class TrainingState:
     def parameters(self) -> list[Tensor]:
         """All of them, each once, in an order that a resumed run has too."""
         found: list[Tensor] = [param for model in self.models for param in model.parameters()]
-        found += [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
-        return list({id(param): param for param in found}.values())
+        return list({id(param): param for param in found + self.optimized()}.values())
+
+    def optimized(self) -> list[Tensor]:
+        """The optimizers' parameters, whether they train or not."""
+        return [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
 
     def _cover(self, params: list[Tensor], late: bool, label: str = "") -> None:
         known = {id(weight) for weight in self.weights}

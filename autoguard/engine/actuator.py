@@ -155,7 +155,7 @@ class Actuator:
         upstream.mark_stepped(self._state.optimizers[index])
         params = gradients.parameters_of(self._state.optimizers[index])
         # A model's gradients feed fp32 master copies, and would outlive the skip.
-        owned = {id(p) for other in self._state.optimizers for p in gradients.parameters_of(other)}
+        owned = {id(param) for param in self._state.optimized()}
         gradients.discard([*params, *(w for w in self._state.weights if id(w) not in owned)])
 
     def _put_back_buffers(self, overflow: bool) -> None:

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from autoguard.act.interrupts import Held
 from autoguard.act.salvage import Files, Salvage, SaveCheckpoint
@@ -29,7 +28,6 @@ from autoguard.engine import checkpoint, custody, startup
 from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Monitor
 from autoguard.engine.resilience import OptionalWork, Task
-from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 from autoguard.predict.observation import Observation
 from autoguard.record.recorder import Recorder
@@ -87,7 +85,7 @@ class Controller:
     def join_ranks(self) -> None:
         """The process group may be made after the optimizer, so it is looked up late."""
         if self.first_step is None:
-            device = next((param.device for param in self.parameters()), None)
+            device = next((param.device for param in self.state.optimized()), None)
             self.monitor.join(Ranks(self.process_group, device=device))
             self.recorder.leads = self.ranks.rank == 0
 
@@ -376,9 +374,6 @@ class Controller:
     @property
     def ranks(self) -> Ranks:
         return self.monitor.meter.ranks
-
-    def parameters(self) -> list[Tensor]:
-        return [param for optimizer in self.state.optimizers for param in parameters_of(optimizer)]
 
 
 class _AtWork(Held):

@@ -254,7 +254,7 @@ class Engine:
             window.add_recompute(again, only_one)
         window.error = window.error or error
         traceback.clear_frames(error.__traceback__)  # they hold the activations
-        return errors.stand_in_loss(control.parameters())
+        return errors.stand_in_loss(control.state.optimized())
 
     def observe(self, loss: Any, again: Recompute | None = None, last: bool = False) -> None:
         """One micro-batch's loss, free of any loss scale. The step's is their mean.

@@ -37,7 +37,7 @@ def is_bad_step(
     inspector = control.monitor.inspector
     fault = control.attempt(Task.DIAGNOSIS, inspector.inspect_error, error)
     # The other ranks wait in a collective, and FSDP is left in the middle of its pass.
-    unsafe = control.ranks.size > 1 or shards.is_sharded(control.parameters())
+    unsafe = control.ranks.size > 1 or shards.is_sharded(control.state.optimized())
     if unsafe or not may_cut_off or control.config.mode == "observe":
         if fault is not None:
             _explain_before_it_rises(control, error, fault)

@@ -96,7 +96,7 @@ def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:
         refuse(DEEPSPEED)
     if upstream.backward_pass() != -1:
         refuse(IN_BACKWARD)
-    params = [param for optimizer in state.optimizers for param in parameters_of(optimizer)]
+    params = state.optimized()
     param_ids = {id(param) for param in params}
     # Not the guard's own models: it may have been given the inner one, or none.
     wrappers = shards.instances(DistributedDataParallel) if ranks.size > 1 else []

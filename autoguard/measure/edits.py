@@ -12,7 +12,6 @@ from autoguard import upstream
 from autoguard.act.interrupts import see_through
 from autoguard.act.state import TrainingState
 from autoguard.measure.fingerprint import Fingerprint, Sample, has_values
-from autoguard.measure.gradients import parameters_of
 
 OFTEN, LATELY = 8, 24  # writes, within so many updates, that make them a routine
 LARGER = 2.0  # a factor by which such a write may exceed the update, or the usual write
@@ -50,7 +49,7 @@ class Edits:
 
     def scan(self) -> None:
         """Takes in what trains by now, and what should stand still: frozen weights and buffers."""
-        owned = (p for optimizer in self._state.optimizers for p in parameters_of(optimizer))
+        owned = self._state.optimized()
         earlier = set(self._weights)  # a GAN freezes each network in its turn
         known = {id(p): p for p in owned if (p.requires_grad or p in earlier) and has_values(p)}
         self._weights = list(known.values())
