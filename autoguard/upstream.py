@@ -167,10 +167,14 @@ def joins_uneven_inputs(model: nn.Module) -> bool:
     return bool(getattr(getattr(model, "_join_config", None), "enable", False))
 
 
+def class_names(value: object) -> set[str]:
+    """Its own and its bases', for a class that cannot be imported, or that exists twice."""
+    return {kind.__name__ for kind in type(value).__mro__}
+
+
 def unwrap(optimizer: Any) -> Optimizer:
     """Lightning and Fabric hand out stand-ins, whose classes they make as they go."""
-    names = ("LightningOptimizer", "_FabricOptimizer")
-    stand_in = any(kind.__name__ in names for kind in type(optimizer).__mro__)
+    stand_in = class_names(optimizer) & {"LightningOptimizer", "_FabricOptimizer"}
     return optimizer.optimizer if stand_in else optimizer
 
 

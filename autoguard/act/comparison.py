@@ -459,15 +459,9 @@ def _is_users_module(name: str | None) -> bool:
     return not (package in sys.stdlib_module_names or package == "autoguard" or "-packages" in file)
 
 
-def _fsdp_class() -> Any:
-    """FSDP2's, wherever this release of torch keeps it."""
-    homes = ("torch.distributed.fsdp", upstream.OLD_FSDP2)
-    return tuple(shards.loaded_class(home, "FSDPModule") for home in homes)
-
-
 def _communicates(module: nn.Module) -> bool:
     sharded = any(map(shards.is_dtensor, module.parameters(recurse=False)))
-    return sharded or isinstance(module, (nn.SyncBatchNorm, _fsdp_class()))
+    return sharded or isinstance(module, (nn.SyncBatchNorm, shards.fsdp2_class()))
 
 
 def _is_collective(func: Any, name: str) -> bool:
@@ -477,6 +471,6 @@ def _is_collective(func: Any, name: str) -> bool:
 def _reset_fsdp(models: list[nn.Module]) -> None:
     """After a forward pass that was cut short, FSDP2 would take the next for a part of it."""
     for unit in (module for model in models for module in model.modules()):
-        if isinstance(unit, _fsdp_class()) and hasattr(unit, "reset_iter_state"):
+        if isinstance(unit, shards.fsdp2_class()) and hasattr(unit, "reset_iter_state"):
             with suppress(RuntimeError):  # only a root takes the call
                 unit.reset_iter_state()

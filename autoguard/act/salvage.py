@@ -125,7 +125,7 @@ class Salvage:
         return save(path)
 
     def _save(self, path: Path) -> Path | None:
-        for optimizer in filter(_is_zero, self.state.optimizers):
+        for optimizer in filter(shards.is_zero_redundancy, self.state.optimizers):
             optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
         if shards.is_sharded(self.state.weights):
             path = path.with_suffix(f".rank{self.ranks.rank}.ckpt")
@@ -141,7 +141,7 @@ class Salvage:
         for index, model in enumerate(state.models):
             content[_numbered("model", index)] = model.state_dict()
         for index, optimizer in enumerate(state.optimizers):
-            if consolidated or not _is_zero(optimizer):
+            if consolidated or not shards.is_zero_redundancy(optimizer):
                 saved = {**optimizer.state_dict(), "autoguard": self.guard()}
                 content[_numbered("optimizer", index)] = saved
         if state.extras:
@@ -153,11 +153,6 @@ class Salvage:
 
 def _numbered(name: str, index: int) -> str:
     return f"{name}_{index}" if index else name
-
-
-def _is_zero(optimizer: Optimizer) -> bool:
-    zero = shards.loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
-    return isinstance(optimizer, zero)
 
 
 def _make_state(optimizer: Optimizer) -> None:

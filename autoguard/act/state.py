@@ -204,10 +204,9 @@ class TrainingState:
                         yield param, key, value
 
 
-def state_of(optimizer: Optimizer) -> dict[Any, Any]:
+def state_of(optimizer: Any) -> dict[Any, Any]:
     """ZeroRedundancyOptimizer keeps this rank's state in an optimizer of its own."""
-    zero = shards.loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer")
-    return (optimizer.optim if isinstance(optimizer, zero) else optimizer).state
+    return (optimizer.optim if shards.is_zero_redundancy(optimizer) else optimizer).state
 
 
 def members_of(optimizer: Optimizer) -> list[Optimizer]:

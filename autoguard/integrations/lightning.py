@@ -76,8 +76,7 @@ class AutoGuard(GuardCallback, Callback):
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # A resume loads the state after this. `Tuner.lr_find` loaded it before, and is no resume.
         self._resumed = False
-        kinds = [kind.__name__ for kind in type(trainer.strategy).__mro__]
-        if stage == "fit" and any("XLA" in kind for kind in kinds):
+        if stage == "fit" and any("XLA" in kind for kind in upstream.class_names(trainer.strategy)):
             startup.refuse(startup.XLA)
         if sum(isinstance(callback, AutoGuard) for callback in _callbacks(trainer)) > 1:
             raise ValueError("one AutoGuard guards every optimizer: remove the second")
@@ -271,7 +270,7 @@ def _loss_in_silence(module: Any, training_step: Method, args: Any, kwargs: Any)
 def _write_text(trainer: Any, first_step: int, lines: list[str]) -> None:
     step = upstream.logger_step(trainer)
     for sink in trainer.loggers:
-        kinds = {kind.__name__ for kind in type(sink).__mro__}  # of either copy of Lightning
+        kinds = upstream.class_names(sink)
         if "TensorBoardLogger" in kinds:
             trackers.to_tensorboard(sink.experiment, lines, step)
         elif "WandbLogger" in kinds:
@@ -312,7 +311,7 @@ def _save_at_stop(trainer: Any, path: Path) -> Path:
     with ExitStack() as stack:
         patch(stack, trainer.strategy, "save_checkpoint", collecting(errors))
         io = trainer.strategy.checkpoint_io
-        if any(kind.__name__ == "AsyncCheckpointIO" for kind in type(io).__mro__):
+        if "AsyncCheckpointIO" in upstream.class_names(io):
             # The file must be whole before the error is raised, so no thread is to write it.
             at_once = io.checkpoint_io.save_checkpoint
             patch(stack, io, "save_checkpoint", lambda _, *args, **kwargs: at_once(*args, **kwargs))

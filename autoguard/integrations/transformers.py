@@ -245,7 +245,7 @@ class _MicroBatch:
 
 def _write_text(trainer: Any, first_step: int, lines: list[str]) -> None:
     for callback in trainer.callback_handler.callbacks:
-        kinds = {kind.__name__ for kind in type(callback).__mro__}
+        kinds = upstream.class_names(callback)
         if "TensorBoardCallback" in kinds and callback.tb_writer is not None:
             trackers.to_tensorboard(callback.tb_writer, lines, trainer.state.global_step)
         elif "WandbCallback" in kinds and (run := sys.modules["wandb"].run) is not None:

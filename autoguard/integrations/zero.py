@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from autoguard.act.state import Partitions
 from autoguard.engine.startup import refuse
+from autoguard.measure.shards import loaded_class
 
 VERSION = "0.20."
 STAGE_3 = "DeepSpeedZeroOptimizer_Stage3"
@@ -48,7 +49,7 @@ UNTESTED: dict[str, Callable[[Any], Any]] = {
 
 
 def is_engine(model: Any) -> bool:
-    return isinstance(model, getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", ()))
+    return isinstance(model, loaded_class("deepspeed", "DeepSpeedEngine"))
 
 
 class Zero(Partitions):

@@ -20,6 +20,19 @@ def loaded_class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def fsdp1_class() -> Any:
+    return loaded_class(FSDP, "FullyShardedDataParallel")
+
+
+def fsdp2_class() -> Any:
+    """Wherever this release of torch keeps it."""
+    return tuple(loaded_class(home, "FSDPModule") for home in (FSDP, upstream.OLD_FSDP2))
+
+
+def is_zero_redundancy(optimizer: Any) -> bool:
+    return isinstance(optimizer, loaded_class("torch.distributed.optim", "ZeroRedundancyOptimizer"))
+
+
 def instances(kind: Any) -> list[Any]:
     """Every live object of a class. Slow, but what wraps a module leaves no mark on it."""
     return [found for found in gc.get_objects() if issubclass(type(found), kind)] if kind else []
@@ -122,7 +135,7 @@ def is_sharded(params: Iterable[Tensor]) -> bool:
 
 def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
     """The shard count of each FSDP1 parameter, by its id."""
-    fsdp = loaded_class(FSDP, "FullyShardedDataParallel")
+    fsdp = fsdp1_class()
     units = [module for model in models for module in model.modules() if isinstance(module, fsdp)]
     if dist.is_available() and dist.is_initialized():
         units += instances(fsdp)  # the outermost may wrap the model that the guard was given
@@ -138,14 +151,13 @@ def flat_shard_counts(models: Iterable[nn.Module]) -> dict[int, int]:
 def flat_units(params: Sequence[Tensor]) -> list[nn.Module]:
     """The FSDP1 modules of these parameters. The outermost may wrap the guard's own model."""
     flat = {id(param) for param in params if upstream.is_flat_shard(param)}
-    units = instances(loaded_class(FSDP, "FullyShardedDataParallel")) if flat else []
+    units = instances(fsdp1_class()) if flat else []
     return [unit for unit in units if any(id(param) in flat for param in unit.parameters())]
 
 
 def reshard(models: Iterable[nn.Module]) -> None:
     """FSDP keeps gathered weights after a lone forward pass, and would use them though stale."""
-    fsdp1 = loaded_class(FSDP, "FullyShardedDataParallel")
-    fsdp2 = tuple(loaded_class(name, "FSDPModule") for name in (FSDP, upstream.OLD_FSDP2))
+    fsdp1, fsdp2 = fsdp1_class(), fsdp2_class()
     units: list[Any] = [module for model in models for module in model.modules()]
     for unit in units:
         if isinstance(unit, fsdp1):
