@@ -306,5 +306,4 @@ class Monitor:
         params, scale = parameters_of(optimizer), self._scale.carried_by(optimizer)
         self.inspector.before_clipping(params)
         if (norm := self.meter.own_norm(params)) is not None:
-            norm = norm if scale is None else norm / scale.to(norm.device).reshape(())
-            self.meter.note_early(index, norm, final)
+            self.meter.note_early(index, gradients.without_scale(norm, scale), final)

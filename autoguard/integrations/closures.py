@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.engine.core import Engine
-from autoguard.measure.gradients import parameters_of
+from autoguard.measure.gradients import grads_of, parameters_of
 
 Closure = Callable[[], Any]
 CHECKS = 4  # steps; at the very first, a schedule-free optimizer's own move is zero
@@ -57,8 +57,8 @@ class Closures:
         return answers[0] if early else None, answer
 
     def _gradients(self) -> list[tuple[int, int]]:
-        grads = (param.grad for param in parameters_of(self._optimizer))
-        return [(id(grad), upstream.version(grad)) for grad in grads if grad is not None]
+        grads = grads_of(parameters_of(self._optimizer))
+        return [(id(grad), upstream.version(grad)) for grad in grads]
 
 
 def with_grad(closure: Closure) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.measure.gradients import parameters_of
+from autoguard.measure.gradients import grads_of, parameters_of, without_scale
 from autoguard.measure.shards import is_capturing, is_plain, local
 
 VALUES = 256  # of each gradient that is noted
@@ -65,9 +65,7 @@ class BackwardWatch:
         counts = all(type(grad) is Tensor for grad in grads)  # a DTensor's version may stay
         if before is None or (counts and upstream.total_version(grads) == version):
             return None
-        now = _sample(grads)
-        if removed_scale is not None:
-            before = before / removed_scale.to(before.device).reshape(())
+        before, now = without_scale(before, removed_scale), _sample(grads)
         size = torch.linalg.vector_norm(before)
         factor = size / torch.linalg.vector_norm(now)
         proportional = torch.dist(before, now * factor) < PROPORTIONAL_WITHIN * size
@@ -97,7 +95,7 @@ class BackwardWatch:
     def _note(self) -> None:
         with suppress(Exception):  # it would come out of the user's backward pass
             for index, probes in enumerate(self._probes):
-                grads = [g for p in probes if (g := p.grad) is not None and _is_readable(g)]
+                grads = [grad for grad in grads_of(probes) if _is_readable(grad)]
                 if grads := [grad for grad in grads if grad.device == grads[0].device]:
                     self._notes[index] = grads, upstream.total_version(grads), _sample(grads)
 

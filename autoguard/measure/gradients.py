@@ -30,6 +30,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return params
 
 
+def grads_of(params: Iterable[Tensor]) -> list[Tensor]:
+    return [grad for param in params if (grad := param.grad) is not None]
+
+
 def values_of(tensor: Tensor) -> Tensor:
     """The dense values on this rank. An uncoalesced sparse tensor would give a wrong norm."""
     tensor = local(tensor)
@@ -95,7 +99,7 @@ def own_norm(params: Sequence[Tensor], ranks: int, flat_shards: Mapping[int, int
     None when no parameter has a gradient.
     """
     if ranks == 1:
-        grads = [grad for param in params if (grad := param.grad) is not None]
+        grads = grads_of(params)
         return total(norms(grads)) if grads else None
     by_shards = defaultdict(list)
     for param in params:
@@ -136,9 +140,8 @@ def _norm_of_joined(tensors: list[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def multiply(params: Iterable[Tensor], factor: float | Tensor) -> None:
-    grads = [grad for param in params if (grad := param.grad) is not None]
     # An alias of a sparse tensor would be given new values, and the gradient none.
-    grads = [grad if type(grad) is Tensor else local(grad) for grad in grads]
+    grads = [grad if type(grad) is Tensor else local(grad) for grad in grads_of(params)]
     for indices in by_kind(grads):
         group = [grads[index] for index in indices]
         near = factor.to(group[0].device).reshape(()) if isinstance(factor, Tensor) else factor
@@ -149,6 +152,10 @@ def unscale(params: Iterable[Tensor], scale: Tensor) -> None:
     """As a GradScaler does it, to the same bits."""
     scale = scale.cpu() if scale.device.type == "mps" else scale  # which has no float64
     multiply(params, scale.double().reciprocal().float())
+
+
+def without_scale(values: Tensor, scale: Tensor | None) -> Tensor:
+    return values if scale is None else values / scale.to(values.device).reshape(())
 
 
 def discard(params: Iterable[Tensor]) -> None:
@@ -189,8 +196,7 @@ class Growth:
 
 def _profile(params: Sequence[Tensor], norm: float) -> Profile | None:
     moving = [param for param in params if param.grad is not None]
-    grads = [values_of(param.grad) for param in moving if param.grad is not None]
-    sizes = norm_of_each(grads)
+    sizes = norm_of_each([values_of(grad) for grad in grads_of(moving)])
     return (moving, stack(sizes), norm) if moving else None
 
 

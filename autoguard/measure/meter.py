@@ -63,7 +63,7 @@ class Meter:
             if key not in self._quick_norms:
                 self._quick_norms[key] = gradients.quick_norm_for(params)
             if quick_norm := self._quick_norms[key]:
-                grads = [grad for param in params if (grad := param.grad) is not None]
+                grads = gradients.grads_of(params)
                 try:
                     return quick_norm(grads) if grads else None
                 except RuntimeError:  # a sparse gradient, or a layer that has been moved
@@ -87,7 +87,7 @@ class Meter:
 
     def clip(self, index: int, params: Sequence[Tensor], max_norm: float) -> Tensor:
         """The user's clipping. Where torch's own function works it runs, for the same bits."""
-        grads = [grad for param in params if (grad := param.grad) is not None]
+        grads = gradients.grads_of(params)
         sharded = is_sharded(params)  # not by the gradients, which may differ from rank to rank
         if not sharded and not any(grad.is_sparse for grad in grads):
             norm = torch.nn.utils.clip_grad_norm_(params, max_norm)
@@ -112,7 +112,7 @@ class Meter:
         early, final = self.early_norms.pop(index, (None, False))
         if final or (now := self.own_norm(params)) is None:
             return early
-        now = now if carried is None else now / carried.to(now.device).reshape(())
+        now = gradients.without_scale(now, carried)
         return now if early is None else torch.maximum(early, now)
 
     def read(
