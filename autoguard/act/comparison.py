@@ -7,7 +7,7 @@ import random
 import sys
 import warnings
 from collections import UserDict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -130,7 +130,7 @@ class Comparison:
     def replay(self, batch: Sequence[Recompute]) -> Tensor:
         """Forward and backward once more, for the diagnosis of a run that is about to stop."""
         loss, self.running = torch.tensor(math.nan), True
-        put_back = mark_streams({weight.device for weight in self._state.weights})
+        put_back = mark_streams(self._state)
         try:
             for part in batch:
                 with torch.enable_grad():
@@ -192,12 +192,13 @@ class Comparison:
             return lockstep.finish(loss)
 
 
-def mark_streams(devices: Iterable[torch.device]) -> Callable[[], Any]:
+def mark_streams(state: TrainingState) -> Callable[[], Any]:
     """Returns the call that sets torch's random streams back to where they are now."""
     calls = [partial(torch.set_rng_state, torch.get_rng_state())]
+    devices = {weight.device for weight in state.weights}
     # Under FSDP's offload the weights lie on the host, but the forward pass runs on the GPU.
     if torch.cuda.is_initialized():
-        devices = {*devices, torch.device("cuda", torch.cuda.current_device())}
+        devices.add(torch.device("cuda", torch.cuda.current_device()))
     for device in devices:
         backend: Any = getattr(torch, device.type, None)
         if hasattr(backend, "get_rng_state"):
@@ -265,8 +266,11 @@ def _without_trace(
         torch.clear_autocast_cache()
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(state.buffers.same_tensors())
+        undo.callback(mark_streams(state))
+        undo.callback(random.setstate, random.getstate())
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            undo.callback(numpy.set_state, numpy.get_state())
         changes = _Changes(undo, lockstep)
-        changes.keep_random_streams({weight.device for weight in state.weights})
         for model in state.models:
             changes.keep(model)
         for watcher in watchers:
@@ -299,12 +303,6 @@ class _Changes(TorchFunctionMode):
         self._storages: set[int] = set()
         self._gradients: dict[int, Tensor | None] = {}
         self._after_backward = False
-
-    def keep_random_streams(self, devices: set[torch.device]) -> None:
-        self._undo.callback(mark_streams(devices))
-        self._undo.callback(random.setstate, random.getstate())
-        if (numpy := sys.modules.get("numpy.random")) is not None:
-            self._undo.callback(numpy.set_state, numpy.get_state())
 
     def keep_what_it_names(self, function: Any, depth: int = DEPTH) -> None:
         """A closure's metrics and generators. Its other variables are the caller's business."""
@@ -437,7 +435,7 @@ def _put_back(container: Any, before: Any) -> None:
 def _stream_of(value: Any) -> tuple[Any, ...] | None:
     """For a random generator, the call that sets it back to where it is now."""
     numpy = partial(shards.loaded_class, "numpy.random")
-    if isinstance(value, torch.Generator) or isinstance(value, numpy("RandomState")):  # noqa: SIM101
+    if isinstance(value, (torch.Generator, numpy("RandomState"))):
         return value.set_state, value.get_state()
     if isinstance(value, numpy("Generator")):
         return setattr, value.bit_generator, "state", value.bit_generator.state

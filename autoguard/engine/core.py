@@ -236,7 +236,7 @@ class Engine:
         return result
 
     def mark_streams(self) -> Callable[[], Any]:
-        return mark_streams({weight.device for weight in self._control.state.weights})
+        return mark_streams(self._control.state)
 
     def stand_in(
         self,
