@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -50,20 +50,11 @@ class Scaling:
 UNSCALED = Scaling()
 
 
-class Rescale(NamedTuple):
-    """A change of the loss scale that the guard made."""
-
-    before: float
-    after: float
-    reason: str
-    why: str
-
-
 class ScaleKeeper:
     """Attributes:
     usable: The scale that last worked.
     pushed_down: Faults that no scale can cure have lowered it.
-    changes: Those that are not logged yet.
+    changes: The reason, the message and the evidence of each that is not logged yet.
     wrappers: The id by which the scaler knows a wrapped optimizer, by that of the inner one.
     """
 
@@ -71,7 +62,7 @@ class ScaleKeeper:
         self.scaler: Any = None
         self.usable: float | None = None
         self.pushed_down = False
-        self.changes: list[Rescale] = []
+        self.changes: list[tuple[str, str, dict[str, float]]] = []
         self.wrappers: dict[int, int] = {}
         self._overflowed = False
 
@@ -120,6 +111,7 @@ class ScaleKeeper:
             return
         # `update(new_scale)` would also end the scaler's step, which is the caller's to do.
         stored = self.scaler.state_dict()
-        if stored["scale"] != scale:
+        if (before := stored["scale"]) != scale:
             self.scaler.load_state_dict({**stored, "scale": scale})
-            self.changes.append(Rescale(stored["scale"], scale, reason, why))
+            message = f"set the loss scale from {before:g} to {scale:g}: {why}"
+            self.changes.append((reason, message, {"scale_before": before, "scale_after": scale}))

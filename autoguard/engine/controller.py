@@ -344,10 +344,7 @@ class Controller:
         for decision in plan.decisions[:-1] if plan.stop else plan.decisions:
             self._log(decision)
         while self.scale.changes:
-            before, after, reason, why = self.scale.changes.pop(0)
-            message = f"set the loss scale from {before:g} to {after:g}: {why}"
-            evidence = {"scale_before": before, "scale_after": after}
-            self.log_here("rescale", reason, message, evidence)
+            self.log_here("rescale", *self.scale.changes.pop(0))
 
     def log_here(self, action: str, reason: str, message: str, evidence: dict[str, Any]) -> None:
         fields: dict[str, Any] = {"action": action, "reason": reason, "message": message}
