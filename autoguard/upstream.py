@@ -3,7 +3,7 @@
 import _signal  # type: ignore[import-not-found]
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 foreach_norm: Any = torch._foreach_norm
+foreach_multiply, foreach_zero = torch._foreach_mul_, torch._foreach_zero_  # in place
 # Of `transformers.Trainer`. No public hook comes before a save, and none asks for one.
 SAVE_CHECKPOINT = "_save_checkpoint"
 # Of the same: all that it does between steps.
@@ -41,14 +42,6 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor], non_blocking: boo
         torch._foreach_copy_(targets, sources, non_blocking)
 
 
-def foreach_multiply(tensors: list[Tensor], factor: float | Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def foreach_zero(tensors: list[Tensor]) -> None:
-    torch._foreach_zero_(tensors)
-
-
 def total_version(tensors: Sequence[Tensor]) -> int:
     return sum(map(version, tensors))
 
@@ -63,14 +56,11 @@ def keep_from_communicating(ddp: Any) -> None:
     ddp.require_forward_param_sync = ddp.require_backward_grad_sync = False
 
 
-@contextmanager
-def uncompiled() -> Iterator[None]:
+def uncompiled() -> AbstractContextManager[Any]:
     """Compiled code runs as Python, where it would be compiled again. That needs torch 2.6."""
     if hasattr(torch.compiler, "set_stance"):
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    else:
-        yield
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 def function_modes() -> list[Any]:

@@ -138,14 +138,13 @@ class Monitor:
         step: int,
         team: list[int],
         scaling: Scaling,
-        wants: tuple[bool, bool, bool],
         doubts: list[Scalar],
+        can_compare: bool,
+        has_news: bool,
+        moves_due: bool,
     ) -> Measured:
-        """A healthy step's one collective and one host read. The team's leader comes first.
-
-        `wants` says whether a comparison is possible, there is news, and the moves are due.
-        """
-        (can_compare, has_news, moves_due), meter, state = wants, self.meter, self._state
+        """A healthy step's one collective and one host read. The team's leader comes first."""
+        meter, state = self.meter, self._state
         members = self._members([state.optimizers[index] for index in team], scaling)
         grown = state.has_grown(team[0], members[0][0]) or any(
             state.has_grown(index, parameters_of(state.optimizers[index])) for index in team[1:]

@@ -56,7 +56,8 @@ class OptionalWork:
         try:
             return work(*arguments)
         except Exception as error:
-            if is_fatal(error):
+            # A device or a process group that has failed stays so, and it is not the guard's error.
+            if is_collective_failure(error) or is_device_assert(error):
                 raise
             logger.debug("autoguard: an error in %s", task.value, exc_info=True)
             self.given_up.add(task)
@@ -82,11 +83,6 @@ class OptionalWork:
     def end_step(self) -> None:
         if self.given_up:
             self.given_up = {t for t in self.given_up if t in self.failures or self.is_hopeless(t)}
-
-
-def is_fatal(error: BaseException) -> bool:
-    """A device or a process group that has failed stays so, and the error is not the guard's."""
-    return is_collective_failure(error) or is_device_assert(error)
 
 
 def is_device_assert(error: BaseException) -> bool:

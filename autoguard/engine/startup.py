@@ -91,8 +91,8 @@ def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:
     for optimizer in state.optimizers:
         check_supported(optimizer, None)  # the model may have been moved since
     # DeepSpeed can also take over an optimizer that is already guarded.
-    inside = any(_is_deepspeed(upstream.module_of(frame)) for frame in upstream.callers())
-    if inside and not state.partitions:
+    packages = {upstream.module_of(frame).partition(".")[0] for frame in upstream.callers()}
+    if "deepspeed" in packages and not state.partitions:
         refuse(DEEPSPEED)
     if upstream.backward_pass() != -1:
         refuse(IN_BACKWARD)
@@ -115,10 +115,6 @@ def check_even(wrappers: list[Any]) -> None:
     """Before each step's collective, since `join()` can begin at any time."""
     if any(upstream.joins_uneven_inputs(wrapper()) for wrapper in wrappers):
         refuse(UNEVEN)
-
-
-def _is_deepspeed(module: str | None) -> bool:
-    return str(module).partition(".")[0] == "deepspeed"
 
 
 def _is_pipeline_stage(param_ids: set[int]) -> bool:

@@ -88,7 +88,7 @@ class Stepper:
         if control.bad_ids is not None:
             monitor.meter.state_screen = math.nan
         now = monitor.measure(
-            control.step, team, scaling, (can_compare, lost, control.policy.moves_due), doubts
+            control.step, team, scaling, doubts, can_compare, lost, control.policy.moves_due
         )
         now.seen.remaining = control.remaining
         if doubts and actuator is not None:
