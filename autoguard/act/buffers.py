@@ -58,12 +58,8 @@ class Buffers:
                 upstream.foreach_copy([targets[i] for i in kind], [sources[i] for i in kind])
 
     def restore(self, only_spoiled: bool = False) -> None:
-        for index, copy in self.copies.items():
-            table, key, _ = self._slots[index]
-            buffer = table.get(key)
-            if buffer is None or not _writable(buffer):
-                continue
-            values = local(buffer)
+        for index, buffer in self.live().items():
+            values, copy = local(buffer), self.copies[index]
             # A cache that has grown goes with plain attributes that we cannot put back.
             if values.shape == copy.shape and (not only_spoiled or _is_spoiled(values, copy)):
                 values.copy_(copy)
@@ -77,10 +73,12 @@ class Buffers:
 
     def live(self) -> dict[int, Tensor]:
         """The model's own tensors, for the buffers that are saved."""
-        found = {index: self._slots[index][0].get(self._slots[index][1]) for index in self.copies}
-        return {
-            i: buffer for i, buffer in found.items() if buffer is not None and _writable(buffer)
-        }
+        found = {}
+        for index in self.copies:
+            table, key, _ = self._slots[index]
+            if (buffer := table.get(key)) is not None and _writable(buffer):
+                found[index] = buffer
+        return found
 
     @contextmanager
     def same_tensors(self) -> Iterator[None]:

@@ -61,9 +61,7 @@ class Copier:
         self.buffer: Tensor | None = None
         self._used = 0
         self._staged: list[Copy] = []
-        self._slices: deque[tuple[Copy, Tensor, Tensor]] = (
-            deque()
-        )  # each with its target and source
+        self._slices: deque[tuple[Copy, Tensor, Tensor]] = deque()  # the copy, a target, a source
         self._in_flight: set[Copy] = set()
 
     def __del__(self) -> None:
@@ -180,9 +178,8 @@ class Copier:
             return None
         if len(flat := self.buffer[self._used :][: len(copy.flat)]) < len(copy.flat):
             return None
-        views = dict(
-            zip(copy.near, memory.carve(flat, [copy.tensors[i] for i in copy.near]), strict=True)
-        )
+        carved = memory.carve(flat, [copy.tensors[i] for i in copy.near])
+        views = dict(zip(copy.near, carved, strict=True))
         copy.staged = [views.get(index, tensor) for index, tensor in enumerate(copy.tensors)]
         self._staged.append(copy)
         self._used += len(flat)

@@ -98,8 +98,7 @@ class Device:
         # The counter includes the snapshots, and the user may reset it.
         if (peak := stats.get("allocated_bytes.all.peak", 0)) != self._counted:
             self._counted, self._own_peak = peak, max(self._own_peak, peak - taken)
-        capacity = int(
-            min(allowed(self.device) * total, free + stats.get("reserved_bytes.all.current", 0))
-        )
+        reserved = stats.get("reserved_bytes.all.current", 0)
+        capacity = int(min(allowed(self.device) * total, free + reserved))
         # A run that has caught an out-of-memory error needs more than its peak shows.
         return capacity, 0 if stats.get("num_ooms", 0) else max(capacity - self._own_peak, 0)

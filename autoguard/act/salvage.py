@@ -76,12 +76,9 @@ class Salvage:
     def write_alone(self, with_state: bool) -> Files:
         """For a rank that cannot reach the others, and so cannot gather a sharded state."""
         path = self._own_path()
-        whole = (
-            with_state and bool(self.state.optimizers) and not shards.is_sharded(self.state.weights)
-        )
-        checkpoint = (
-            _attempt(lambda p: write_whole(self._content(False), p), path) if whole else None
-        )
+        checkpoint = None
+        if with_state and self.state.optimizers and not shards.is_sharded(self.state.weights):
+            checkpoint = _attempt(lambda p: write_whole(self._content(False), p), path)
         return checkpoint, self._write_batch(path)
 
     def write_weights(self, values: Mapping[int, Tensor]) -> str | None:

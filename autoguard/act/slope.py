@@ -40,10 +40,8 @@ def measure(
         change: By how much each move should change the loss.
     """
     moving = [p for p in params if p.grad is not None and is_plain(local(p))]
-    norm, own = (
-        float(meter.whole_norm(params)),
-        gradients.total(gradients.norms(map(local, moving))),
-    )
+    norm = float(meter.whole_norm(params))
+    own = gradients.total(gradients.norms(map(local, moving)))
     coarse = max([torch.finfo(p.dtype).eps / 8 for p in moving], default=0.0)
     sizes, floors = zip(*meter.ranks.gather((float(own), coarse)), strict=True)
     if not (0 < norm < math.inf and 0 < true_norm < math.inf and 0 < max(sizes) < math.inf):

@@ -143,9 +143,8 @@ class TrainingState:
     def _cover(self, params: list[Tensor], late: bool, label: str = "") -> None:
         known = {id(weight) for weight in self.weights}
         if new := {id(p): p for p in params if id(p) not in known and not nn.parameter.is_lazy(p)}:
-            self.parts[f"weights {len(self.weights)}{label}"] = Part(
-                partial(list, list(new.values())), late=late
-            )
+            name = f"weights {len(self.weights)}{label}"
+            self.parts[name] = Part(partial(list, list(new.values())), late=late)
             self.weights += new.values()
 
     def model_parts(self) -> dict[str, Part]:
@@ -180,9 +179,8 @@ class TrainingState:
             for place, param in enumerate(parameters_of(optimizer))
         }
         for model in self.models:
-            names.update(
-                {id(param): upstream.plain_name(name) for name, param in model.named_parameters()}
-            )
+            for name, param in model.named_parameters():
+                names[id(param)] = upstream.plain_name(name)
         for share, whole in (item for each in self.partitions for item in each.originals.items()):
             names[id(share)] = names.get(id(whole), names[id(share)])
         return names

@@ -98,9 +98,8 @@ class Controller:
         self.first_step = self.step
         self.recorder.start(self.step, ranks, self.config)
         # If weights were loaded after the buffers were copied, that copy is out of date.
-        self.take_in_changes(
-            new_buffers=bool((attempt(Task.EDITS, self.monitor.edits.look) or [0])[0])
-        )
+        sizes = attempt(Task.EDITS, self.monitor.edits.look)
+        self.take_in_changes(new_buffers=bool(sizes and sizes[0]))
         for notice in attempt(Task.AUDIT, lambda: [*settings.check_settings(state, audit)]) or ():
             self.notice(*notice)
         if fault := agree(attempt(Task.AUDIT, audit.find_at_start), ranks):
@@ -108,11 +107,8 @@ class Controller:
         impossible = attempt(Task.AUDIT, audit.impossible_moments) or []
         for notice in settings.check_moments(state, impossible, ranks, reset=mode == "protect"):
             self.notice(*notice)
-        if (
-            self._resumed
-            and self.policy.run.budgets.updates
-            and settings.lacks_moments(state, ranks)
-        ):
+        has_trained = self._resumed and self.policy.run.budgets.updates
+        if has_trained and settings.lacks_moments(state, ranks):
             self.notice("fresh_optimizer", warning(Fault("fresh_optimizer")))
         self._resumed = False
         if mode != "observe":
@@ -217,20 +213,14 @@ class Controller:
         self.policy.lose(lost, for_good=OVER_BUDGET in lost.values())
         for cause in sorted(set(lost.values()) - self._told):
             if cause == OVER_BUDGET:
-                left = (
-                    f"at most {history.slots} will be kept"
-                    if history.slots
-                    else "there will be no rollback"
-                )
-                self.notice(
-                    "snapshot_memory",
-                    f"a snapshot does not fit, so {left}; snapshot_memory_gb sets the budget",
-                )
+                slots = history.slots
+                left = f"at most {slots} will be kept" if slots else "there will be no rollback"
+                message = f"a snapshot does not fit, so {left}; snapshot_memory_gb sets the budget"
+                self.notice("snapshot_memory", message)
             else:
                 self._told.add(cause)
-                self.notice(
-                    "snapshot_failed", f"a snapshot failed, as {cause}; another will be tried"
-                )
+                message = f"a snapshot failed, as {cause}; another will be tried"
+                self.notice("snapshot_failed", message)
         if self.actuator is not None:
             self.actuator.forget_all_but(history.keys())
 
@@ -283,12 +273,11 @@ class Controller:
 
     def _rates(self) -> list[dict[str, Any]]:
         """Of each parameter group, for the summary."""
+        groups = zip(self.state.places(), self.policy.run.ceiling.groups, strict=False)
         return [
             {**place, "peak_lr": group.top, "cap": group.cap, "factor": group.scale}
             | {"final_lr": max(group.scheduled, 0.0) * group.scale}
-            for place, group in zip(
-                self.state.places(), self.policy.run.ceiling.groups, strict=False
-            )
+            for place, group in groups
         ]
 
     # Checkpoints and copies.
@@ -298,20 +287,17 @@ class Controller:
         lending = self.actuator is not None and self.actuator.lent is not None
         policy = self.ask(self.policy.export, lending)
         stored = checkpoint.dump(self.step, policy, self.recorder, self.scale.usable)
-        snapshot = (
-            self.attempt(Task.SNAPSHOTS, custody.pack, self)
-            if with_snapshot and not lending
-            else None
-        )
-        return {**stored, "snapshot": snapshot} if snapshot else stored
+        carries = with_snapshot and not lending
+        if carries and (packed := self.attempt(Task.SNAPSHOTS, custody.pack, self)):
+            stored["snapshot"] = packed
+        return stored
 
     def load_state_dict(self, stored: dict[str, Any] | None) -> None:
         """The weights may have been replaced too, so the snapshots are dropped in any case."""
         if stored is not None:
             saved, policy, tally = checkpoint.load(stored, self.config)
-            if (
-                stored["state"] != self.state_dict()["state"]
-            ):  # accelerate loads what it has just saved
+            # accelerate loads what it has just saved
+            if stored["state"] != self.state_dict()["state"]:
                 self.recorder.finish(self.step, "interrupted", self._rates())
                 self.recorder.resume(tally)
                 self.recorder.thinner.load_state_dict(saved.thinner)

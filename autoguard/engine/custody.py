@@ -42,9 +42,8 @@ def take_in_edits(control: "Controller", sizes: Sequence[float] | None = None) -
 def is_touched(control: "Controller") -> bool:
     """Collective. Whether the weights are other than the guard's last step left them."""
     take_in_edits(control)
-    return control.policy.run.edit_pending or any(
-        control.ranks.gather(control.monitor.edits.touched)
-    )
+    touched = control.monitor.edits.touched
+    return control.policy.run.edit_pending or any(control.ranks.gather(touched))
 
 
 def catch_up(control: "Controller") -> None:
@@ -121,12 +120,9 @@ def pack(control: "Controller") -> dict[str, Any] | None:
     if control.actuator is None:
         return control.carried
     best = control.policy.worth_carrying()
-    if (
-        not best
-        or control.state.partitions
-        or control.policy.run.edit_pending
-        or not (trees := control.actuator.store.trees(best.key))
-    ):
+    if not best or control.state.partitions or control.policy.run.edit_pending:
+        return None
+    if not (trees := control.actuator.store.trees(best.key)):
         return None
     packed = portable.pack(control.state, trees, control.ranks)
     live = control.monitor.edits.checksum()

@@ -224,9 +224,8 @@ class Stepper:
         control, optimizers = self._control, self._control.state.optimizers
         if control.actuator is None or control.policy.cut is None:
             return update
-        scales = control.policy.run.ceiling.scales[
-            sum(len(o.param_groups) for o in optimizers[:index]) :
-        ]
+        first_group = sum(len(optimizer.param_groups) for optimizer in optimizers[:index])
+        scales = control.policy.run.ceiling.scales[first_group:]
         return partial(with_scaled_rates, optimizers[index], scales, update)
 
     def _after_acting(self, plan: Plan, index: int, applied: bool) -> None:

@@ -50,9 +50,8 @@ class Teams:
         """A new step. An optimizer that has yet to step is taken to be of the team."""
         self._steps += 1
         self._have_stepped.add(index)
-        unknown = (
-            {*range(len(optimizers))} - self._have_stepped if self._steps <= FIRST_STEPS else ()
-        )
+        is_early = self._steps <= FIRST_STEPS
+        unknown = {*range(len(optimizers))} - self._have_stepped if is_early else ()
         partners = sorted(self._followers[index].union(unknown))
         self._last = Verdict([index, *partners], {i: _mark(optimizers[i]) for i in partners})
         return self._last

@@ -112,9 +112,8 @@ class AutoGuard(GuardCallback, Callback):
                 name = f"{type(callback).__name__} {index}"
                 engine.register_state(name, _Average(callback, model))
             if callable(getattr(callback, "apply_pruning", None)):
-                self._patch(
-                    callback, "apply_pruning", self._after(partial(self.expect_change, "pruning"))
-                )
+                announce = partial(self.expect_change, "pruning")
+                self._patch(callback, "apply_pruning", self._after(announce))
         # Such a step fetches its own batches, and a manual one has updated by the time it returns.
         fetches = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
         self._closure_makes_gradient = pl_module.automatic_optimization

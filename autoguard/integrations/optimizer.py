@@ -27,6 +27,13 @@ from autoguard.record.types import Decision
 STATE_KEY = "autoguard"
 
 
+def _inner_attribute(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._inner, name),
+        lambda self, value: setattr(self._inner, name, value),
+    )
+
+
 class GuardedOptimizer(Guard, Optimizer):
     """For a plain loop. Wraps an optimizer, and judges each step before it is applied.
 
@@ -141,9 +148,8 @@ class GuardedOptimizer(Guard, Optimizer):
         again, result, arguments = as_recompute(recompute), None, []
         if closure is not None:
             again = again or Recompute(closure, has_backward=True)
-            evaluate = partial(
-                self._engine.forward, partial(with_grad, closure), again, False, True
-            )
+            compute = partial(with_grad, closure)
+            evaluate = partial(self._engine.forward, compute, again, backward=True)
             result, answer = self._closures.prepare(self._engine, closure, evaluate)
             again, arguments = None if result is not None else again, [answer]
         loss = result if loss is None and not self._engine.has_loss else loss
@@ -201,17 +207,9 @@ class GuardedOptimizer(Guard, Optimizer):
         return True
 
     # Properties, because `load_state_dict` replaces these objects.
-    param_groups = property(
-        lambda self: self._inner.param_groups,
-        lambda self, groups: setattr(self._inner, "param_groups", groups),
-    )
-    state = property(
-        lambda self: self._inner.state, lambda self, state: setattr(self._inner, "state", state)
-    )
-    defaults = property(
-        lambda self: self._inner.defaults,
-        lambda self, defaults: setattr(self._inner, "defaults", defaults),
-    )
+    param_groups = _inner_attribute("param_groups")
+    state = _inner_attribute("state")
+    defaults = _inner_attribute("defaults")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_inner":

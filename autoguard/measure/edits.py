@@ -61,12 +61,9 @@ class Edits:
         derived = bool(self._state.partitions)  # then the model's own are made anew at each step
         tables = [*self._tables, *map(upstream.own_parameters, [] if derived else self._modules)]
         found = {id(t): (table, key) for table in tables for key, t in table.items() if _is_set(t)}
-        norms = (
-            m for m in self._modules if getattr(m, "track_running_stats", False) and m.training
-        )
-        self._moving |= {
-            (id(table), key) for table in map(upstream.own_buffers, norms) for key in table
-        }
+        for module, table in zip(self._modules, self._tables, strict=True):
+            if getattr(module, "track_running_stats", False) and module.training:
+                self._moving.update((id(table), key) for key in table)
         self._watch([slot for key, slot in found.items() if key not in known])
 
     def look(self) -> list[Tensor | float]:

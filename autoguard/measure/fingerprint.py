@@ -43,10 +43,8 @@ class Fingerprint:
         self._samples = [self._sample()] * 3
 
     def take(self, replace_last: bool = False) -> None:
-        self._samples = [
-            *(self._samples[:2] if replace_last else self._samples[1:]),
-            self._sample(),
-        ]
+        kept = self._samples[:2] if replace_last else self._samples[1:]
+        self._samples = [*kept, self._sample()]
 
     def restart(self) -> None:
         self._samples = [self._sample()] * 3
@@ -96,9 +94,8 @@ class Fingerprint:
     def _counted(self, old: Sample, new: Sample) -> set[int]:
         if old.versions == new.versions:
             return set()
-        moved = {
-            i for i, (a, b) in enumerate(zip(old.versions, new.versions, strict=False)) if a != b
-        }
+        pairs = zip(old.versions, new.versions, strict=False)
+        moved = {index for index, (was, now) in enumerate(pairs) if was != now}
         return moved & self._large if 2 * len(moved) < len(new.versions) else set()
 
     def _sample(self) -> Sample:

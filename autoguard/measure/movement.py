@@ -35,9 +35,7 @@ class Movement:
             self._first_sizes.setdefault(weight, _floored(size, whole_shape(weight)))
         self._first = torch.tensor([self._first_sizes[w] for w in weights], device=device)
         places = {weight: index for index, weight in enumerate(weights)}
-        held = [
-            w for w in weights if sample.places[places[w]].stop > sample.places[places[w]].start
-        ]
+        held = [w for w, at in zip(weights, sample.places, strict=True) if at.stop > at.start]
         # Biases and gains often start at zero, where any move is a large one.
         counted = {w for w in held if len(whole_shape(w)) > 1} or set(held)
         self._groups = []
@@ -72,9 +70,8 @@ class Movement:
 
 
 def _floored(size: float, shape: torch.Size) -> float:
-    usual = (
-        (3 * max(shape[1:].numel(), 1)) ** -0.5 if shape[1:] else 0.02
-    )  # as torch starts a layer
+    """The usual size is that at which torch starts a layer."""
+    usual = (3 * max(shape[1:].numel(), 1)) ** -0.5 if shape[1:] else 0.02
     return max(size, usual) if size > TINY * usual else FOR_TINY * usual
 
 
