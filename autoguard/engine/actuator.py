@@ -124,7 +124,7 @@ class Actuator:
         return sound
 
     def after_update(self, plan: Plan, now: Measured, applied: bool) -> None:
-        """Or in its place."""
+        """Also called for a step whose update was withheld."""
         seen = now.seen
         if not applied:
             if not (plan.left_to_scaler and self._state.partitions):  # ZeRO has yet to see it

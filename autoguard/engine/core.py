@@ -123,7 +123,6 @@ class Engine:
 
     @property
     def step(self) -> int:
-        """Attempts so far."""
         return self._control.step
 
     @property
@@ -145,7 +144,6 @@ class Engine:
 
     @property
     def replaying(self) -> bool:
-        """The user's code is being run again, and what it tells the guard is to be ignored."""
         return self._control.replaying
 
     @property
@@ -312,7 +310,6 @@ class Engine:
     # Between steps. All of these are collective, unless they say otherwise.
 
     def ensure_finite(self) -> bool:
-        """Rolls back now if the state is non-finite. Returns whether it did."""
         return self._control.ensure_finite()
 
     def before_evaluation(self) -> None:
@@ -364,7 +361,7 @@ class Engine:
             self.finish("interrupted")
 
     def finish(self, outcome: str = "finished") -> None:
-        """Writes the summary and removes the hooks. Not collective. A later step starts anew."""
+        """Not collective."""
         self._control.finish(outcome)
 
     # Checkpoints.
