@@ -15,6 +15,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn, optim
 
 from autoguard import AutoGuard, GuardedOptimizer
+from autoguard.act.state import TrainingState
 from autoguard.decide import evidence
 from autoguard.decide.plan import LIVE, Plan
 from autoguard.decide.policy import Policy
@@ -84,6 +85,13 @@ def train(model: nn.Module, optimizer: Any, steps: range, nan_at: Any = ()) -> N
         loss = loss_on(model, index) * (math.nan if index in nan_at else 1.0)
         loss.backward()
         optimizer.step(**{"loss": loss} if isinstance(optimizer, GuardedOptimizer) else {})
+
+
+def training_state(model: nn.Module, optimizer: optim.Optimizer) -> TrainingState:
+    training = TrainingState()
+    training.add(optimizer, model)
+    training.scan()
+    return training
 
 
 def state(model: nn.Module, *optimizers: optim.Optimizer) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from torch import nn
 from autoguard import GuardConfig, GuardedOptimizer
 from autoguard.act import snapshots
 from autoguard.act.copies import DRAIN_STEPS
-from autoguard.act.state import TrainingState
 from tests.act.late_gpu import LateGpu
 from tests.act.test_snapshots import HostReads
-from tests.helpers import clone, first, in_step, same, state
+from tests.helpers import clone, first, in_step, same, state, training_state
 
 WEIGHTS = 4 * (64 * 64 + 64) * 2  # bytes
 STATE = 3 * WEIGHTS
@@ -30,9 +29,7 @@ class Job:
         monkeypatch.setattr(snapshots, "Device", lambda _: self.gpu)
 
     def with_store(self):
-        training = TrainingState()
-        training.add(self.optimizer, self.model)
-        training.scan()
+        training = training_state(self.model, self.optimizer)
         self.store = snapshots.Snapshots(training, self.placement, 2**30, pytest.fail)
         self.step()
         self.store.reserve(2)
@@ -40,10 +37,8 @@ class Job:
 
     def guarded(self):
         config = GuardConfig(snapshot_device=self.placement)
-        self.inner, self.optimizer = (
-            self.optimizer,
-            GuardedOptimizer(self.optimizer, self.model, config),
-        )
+        self.inner = self.optimizer
+        self.optimizer = GuardedOptimizer(self.inner, self.model, config)
         return self
 
     def step(self):

@@ -6,8 +6,8 @@ from torch import nn
 
 from autoguard import GuardConfig, GuardedOptimizer
 from autoguard.act.snapshots import Snapshots
-from autoguard.act.state import TrainingState
 from autoguard.diagnose.audit import Audit
+from tests.helpers import training_state
 
 WIDTH = 64  # these packages leave matrices of under 4,096 values as they are
 
@@ -104,10 +104,7 @@ def test_a_guarded_run_is_the_unguarded_one(setup, mode, resumed_at):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_rollback_replays_exactly_even_from_before_the_state_was_made(setup):
     model, optimizer = make(setup)
-    state = TrainingState()
-    state.add(optimizer, model)
-    state.scan()
-    store, losses = Snapshots(state, "auto", 2**30, pytest.fail), {}
+    store, losses = Snapshots(training_state(model, optimizer), "auto", 2**30, pytest.fail), {}
     for step in (0, 4):
         store.take(step)
         losses[step] = train(model, optimizer, range(step, step + 4))
@@ -119,22 +116,15 @@ def test_a_rollback_replays_exactly_even_from_before_the_state_was_made(setup):
     assert train(model, optimizer, range(4, 8)) == losses[4]
 
 
-def audit_of(model, optimizer):
-    state = TrainingState()
-    state.add(optimizer, model)
-    state.scan()
-    return Audit(state)
-
-
 def test_nan_in_the_scales_of_quantised_state_is_found():
     model, optimizer = make("torchao 8-bit")
     train(model, optimizer, range(1))
     optimizer.state[model[1].weight]["exp_avg_sq"].scale[0] = torch.nan
-    audit = audit_of(model, optimizer)
+    audit = Audit(training_state(model, optimizer))
     assert audit.screen().isnan() and audit.find("stored_state").module == "1.weight"
 
 
 def test_packed_weights_are_left_unchecked_with_a_notice():
-    audit = audit_of(*make("frozen nf4 as bf16"))
+    audit = Audit(training_state(*make("frozen nf4 as bf16")))
     assert audit.find_at_start() is None
     assert "Params4bit" in audit.unchecked()

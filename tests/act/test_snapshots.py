@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, upstream
 from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
-from autoguard.act.state import TrainingState
 from autoguard.measure import gradients
 from tests.helpers import (
     actions,
@@ -23,19 +22,17 @@ from tests.helpers import (
     spoil,
     state,
     train,
+    training_state,
 )
 
 SNAPSHOT = 3 * 4 * (32 + 8) + 8 + 72  # bytes: weights and two moments, two steps, buffers
 
 
 def make_store(model, optimizer, budget=2**30):
-    training, warnings = TrainingState(), []
-    training.add(optimizer, model)
-    training.scan()
-    store = Snapshots(training, "auto", budget, warnings.append)
+    store = Snapshots(training_state(model, optimizer), "auto", budget, pytest.fail)
     store.take(1)
     store.finish()
-    return store, warnings
+    return store
 
 
 @pytest.fixture
@@ -50,7 +47,7 @@ def test_frozen_weights_are_not_copied_and_tied_ones_once():
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)))
     model[0].requires_grad_(False)
     model[2].weight = model[1].weight
-    store, _ = make_store(model, torch.optim.SGD(model.parameters(), 0.1))
+    store = make_store(model, torch.optim.SGD(model.parameters(), 0.1))
     assert store.nbytes == 16 * 16 * 4
 
 
@@ -69,7 +66,7 @@ def interrupt(monkeypatch, calls):
 
 @pytest.mark.parametrize("call", range(3))
 def test_an_interrupted_snapshot_or_restore_is_completed(job, call, monkeypatch):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     train(*job, range(2))
     store._state.buffers.save()
     saved = state(*job)
@@ -83,7 +80,7 @@ def test_an_interrupted_snapshot_or_restore_is_completed(job, call, monkeypatch)
 
 
 def test_a_snapshot_that_cannot_be_completed_is_never_restored(job, monkeypatch):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     store.keep(())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt(patch, range(1, 1000))
@@ -95,7 +92,7 @@ def test_a_snapshot_that_cannot_be_completed_is_never_restored(job, monkeypatch)
 
 @pytest.mark.parametrize("call", range(3))
 def test_an_interrupted_loan_gives_the_live_weights_back(job, call, monkeypatch):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     train(*job, range(2))
     live = state(*job)
     interrupt(monkeypatch, {call})
@@ -105,7 +102,7 @@ def test_an_interrupted_loan_gives_the_live_weights_back(job, call, monkeypatch)
 
 
 def test_with_no_room_for_the_live_weights_nothing_is_lent(job, monkeypatch):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     train(*job, range(2))
     live = state(*job)
     monkeypatch.setattr(memory, "on_host", no_host_memory)
@@ -131,7 +128,7 @@ def test_state_that_cannot_be_copied_is_carried_along_with_one_notice(caplog):
 def test_marked_state_is_the_same_tensor_after_a_rollback_to_before_it_is_undone():
     model = make_model()
     optimizer = torch.optim.Adam(model.parameters())
-    store, _ = make_store(model, optimizer)
+    store = make_store(model, optimizer)
     train(model, optimizer, range(2))
     paged = optimizer.state[model[0].weight]["exp_avg"]
     paged.is_paged, values = True, paged.clone()
@@ -142,7 +139,7 @@ def test_marked_state_is_the_same_tensor_after_a_rollback_to_before_it_is_undone
 
 
 def test_a_forked_process_does_not_trust_the_snapshots(job, monkeypatch):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     monkeypatch.setattr(os, "getpid", lambda: -1)
     store.finish()
     assert (set(store.lost), store.nbytes) == ({1}, 0)
@@ -151,7 +148,7 @@ def test_a_forked_process_does_not_trust_the_snapshots(job, monkeypatch):
 def test_the_description_is_of_what_is_reserved():
     model = make_model()
     optimizer = torch.optim.Adam(model.parameters())
-    store, _ = make_store(model, optimizer, budget=3 * SNAPSHOT + 1)
+    store = make_store(model, optimizer, budget=3 * SNAPSHOT + 1)
     train(model, optimizer, range(1))
     store.reserve(5)
     assert store.describe(5).startswith(f"up to 3 snapshots of {SNAPSHOT}.0 B each")
@@ -257,7 +254,7 @@ def marks(model):
 
 
 def test_borrowed_weights_are_given_back_even_after_an_error(job):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     store._state.buffers.save()
     trained = clone(dict(job[0].named_parameters()))
     train(*job, range(3))
@@ -270,7 +267,7 @@ def test_borrowed_weights_are_given_back_even_after_an_error(job):
 
 
 def test_a_second_exchange_swaps_back(job):
-    store, _ = make_store(*job)
+    store = make_store(*job)
     old = state(*job)
     train(*job, range(3))
     store._state.buffers.save()

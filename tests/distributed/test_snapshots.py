@@ -13,19 +13,15 @@ from torch.distributed import fsdp
 from autoguard import GuardedOptimizer
 from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
-from autoguard.act.state import TrainingState
 from autoguard.measure.ranks import Ranks
 from tests.distributed import jobs
 from tests.distributed.jobs import Job, assert_same
 from tests.distributed.launch import gather, on_ranks
-from tests.helpers import in_step
+from tests.helpers import in_step, training_state
 
 
 def store_for(model, optimizer, budget=2**30, group=None):
-    state = TrainingState()
-    state.add(optimizer, model)
-    state.scan()
-    store = Snapshots(state, "auto", budget, pytest.fail, Ranks(group))
+    store = Snapshots(training_state(model, optimizer), "auto", budget, pytest.fail, Ranks(group))
     store.take(1)
     store.finish()
     return store
