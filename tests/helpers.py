@@ -1,5 +1,7 @@
 """A tiny regression job that runs the same way in a plain loop and under a Trainer."""
 
+import copy
+import io
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -87,6 +89,29 @@ def train(model: nn.Module, optimizer: Any, steps: range, nan_at: Any = ()) -> N
         optimizer.step(**{"loss": loss} if isinstance(optimizer, GuardedOptimizer) else {})
 
 
+def train_with_recompute(model: nn.Module, optimizer: Any, steps: Any, forward: Any = None) -> None:
+    """`forward` gives the loss of a batch by its number."""
+    forward = forward or partial(loss_on, model)
+    for index in steps:
+        optimizer.zero_grad()
+        (loss := forward(index)).backward()
+        given = {"loss": loss, "recompute": partial(forward, index)}
+        optimizer.step(**given if isinstance(optimizer, GuardedOptimizer) else {})
+
+
+def saved(*parts: Any) -> list[Any]:
+    """Their state dicts, as they come back from a file."""
+    file = io.BytesIO()
+    torch.save([part.state_dict() for part in parts], file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def load(parts: Any, stored: list[Any]) -> Any:
+    for part, own in zip(parts, copy.deepcopy(stored), strict=True):
+        part.load_state_dict(own)
+    return parts
+
+
 def training_state(model: nn.Module, optimizer: optim.Optimizer) -> TrainingState:
     training = TrainingState()
     training.add(optimizer, model)
@@ -122,6 +147,10 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
     return a == b
+
+
+def assert_same(a: Any, b: Any) -> None:
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 def finite(tree: Any) -> bool:

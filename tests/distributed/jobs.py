@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autoguard import GuardedOptimizer
 from tests.distributed.launch import gather
+from tests.helpers import assert_same
 
 # These are public from torch 2.6 on.
 fully_shard = getattr(fsdp, "fully_shard", None)
@@ -89,10 +90,6 @@ def data_part(layout, rank):
 
 def local(tensor):
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
-
-
-def assert_same(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 def agreed(decisions):

@@ -14,10 +14,10 @@ from autoguard import AutoGuard, GuardedOptimizer, TrainingDiverged
 from autoguard.measure import gradients
 from tests import helpers
 from tests.distributed import jobs
-from tests.distributed.jobs import Job, agreed, assert_same
+from tests.distributed.jobs import Job, agreed
 from tests.distributed.launch import gather, on_ranks
 from tests.distributed.test_lightning import Module, fit
-from tests.helpers import comparing, probing, vouching_for_the_start
+from tests.helpers import assert_same, comparing, probing, vouching_for_the_start
 
 
 def forward(job, step):

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from autoguard import AutoGuard, GuardConfig, TrainingDiverged, read_log, read_metrics
 from tests.distributed import jobs
-from tests.distributed.jobs import agreed, assert_same, fully_shard, local, ranks_for
+from tests.distributed.jobs import agreed, fully_shard, local, ranks_for
 from tests.distributed.launch import (
     COLLECTIVE_TIMEOUT,
     LOOPBACK,
@@ -21,6 +21,7 @@ from tests.distributed.launch import (
     on_ranks,
     preloaded_context,
 )
+from tests.helpers import assert_same, make_trainer
 
 LAYOUTS = ["ddp", "zero", "fsdp2", "tp", "fsdp1", "hsdp"]
 
@@ -95,18 +96,8 @@ def strategy_for(layout):
 
 def fit(module, folder, *callbacks, steps=8, resume=None, **settings):
     settings.setdefault("strategy", strategy_for(module.layout))
-    trainer = pl.Trainer(
-        accelerator="cpu",
-        devices=ranks_for(module.layout),
-        max_steps=steps,
-        default_root_dir=folder,
-        callbacks=list(callbacks),
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        **settings,
-    )
+    settings |= {"devices": ranks_for(module.layout), "max_steps": steps, "max_epochs": None}
+    trainer = make_trainer(folder, *callbacks, **settings)
     trainer.fit(module, torch.arange(100), ckpt_path=resume)
     return module
 

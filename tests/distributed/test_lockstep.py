@@ -1,6 +1,5 @@
 """What only one rank sees or does must never leave the others waiting."""
 
-import copy
 import math
 import os
 import signal
@@ -15,10 +14,10 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from autoguard import AutoGuard, GuardedOptimizer, read_metrics
 from autoguard.diagnose import checks
 from tests.distributed import jobs
-from tests.distributed.jobs import Job, agreed, assert_same, local
+from tests.distributed.jobs import Job, agreed, local
 from tests.distributed.launch import gather, on_ranks
 from tests.distributed.test_lightning import Module, fit
-from tests.helpers import first, in_step, loss_on
+from tests.helpers import assert_same, first, in_step, load, loss_on, saved, train_with_recompute
 from tests.interleaving import Interleaving
 
 
@@ -121,9 +120,8 @@ def test_two_optimizers_share_a_step():
     other = GuardedOptimizer(optim.Adam([model.module.bias]), model, share_with=one)
     for index in range(24):
         model.zero_grad()
-        (
-            loss := loss_on(model, index) * (math.nan if (index, dist.get_rank()) == (20, 1) else 1)
-        ).backward()
+        factor = math.nan if (index, dist.get_rank()) == (20, 1) else 1
+        (loss := loss_on(model, index) * factor).backward()
         one.step(loss=loss)
         other.step(loss=loss)
     assert agreed(one.decisions) == [(20, "skip", 1)] and model.module.bias.isfinite()
@@ -140,18 +138,14 @@ def test_the_first_rank_alone_saves_a_snapshot_that_is_divided_among_all():
     def train(model, guard, steps):
         for index in steps:
             history[index] = [local(param).clone() for param in model.parameters()]
-            guard.zero_grad()
-            (loss := loss_on(model, index)).backward()
-            guard.step(loss=loss, recompute=partial(loss_on, model, index))
+            train_with_recompute(model, guard, [index])
 
     (model, guard), history = build(), {}
     train(model, guard, range(30))
     in_step(guard, lambda: model.module[3].bias.add_(30))
     train(model, guard, range(30, 32))
-    saved = None if dist.get_rank() else copy.deepcopy([model.state_dict(), guard.state_dict()])
-    model, guard = build()
-    for part, own in zip((model, guard), gather(saved)[0], strict=True):
-        part.load_state_dict(own)
+    stored = None if dist.get_rank() else saved(model, guard)
+    model, guard = load(build(), gather(stored)[0])
     train(model, guard, range(32, 36))
     rollback = first(guard, "rollback")
     assert rollback.evidence["to_step"] < 30

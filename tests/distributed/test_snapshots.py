@@ -15,9 +15,9 @@ from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.measure.ranks import Ranks
 from tests.distributed import jobs
-from tests.distributed.jobs import Job, assert_same
+from tests.distributed.jobs import Job
 from tests.distributed.launch import gather, on_ranks
-from tests.helpers import in_step, training_state
+from tests.helpers import assert_same, in_step, training_state
 
 
 def store_for(model, optimizer, budget=2**30, group=None):
@@ -32,12 +32,7 @@ def output(job):
     return job.model(*jobs.batch(0, dist.get_rank())[:2])
 
 
-NEEDS_FSDP2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
-
-
-@pytest.mark.parametrize(
-    "layout", ["ddp", pytest.param("fsdp2", marks=NEEDS_FSDP2), "fsdp1", "fsdp1 original"]
-)
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2", "fsdp1", "fsdp1 original"])
 @on_ranks(2)
 def test_a_forward_pass_on_borrowed_weights_leaves_no_trace(layout):
     job, twin, old = (Job(layout, guarded=False).train(2) for _ in range(3))

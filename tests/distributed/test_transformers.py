@@ -11,8 +11,9 @@ from accelerate import DistributedType, PartialState
 from autoguard import GuardConfig, TrainingDiverged, read_log
 from autoguard.measure.shards import is_sharded, local
 from tests.accelerators import reset_accelerate
-from tests.distributed.jobs import agreed, assert_same
+from tests.distributed.jobs import agreed
 from tests.distributed.launch import gather, on_ranks
+from tests.helpers import assert_same
 from tests.integrations.test_transformers import (
     At,
     AutoGuardCallback,

@@ -17,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, read_log, read_metrics
 from tests.distributed import jobs
-from tests.distributed.jobs import LAYOUTS, Job, agreed, assert_same, ranks_for
+from tests.distributed.jobs import LAYOUTS, Job, agreed, ranks_for
 from tests.distributed.launch import LOOPBACK, free_port, gather, on_ranks
+from tests.helpers import assert_same
 
 MORE_LAYOUTS = ["fsdp1 unsharded", "fsdp1 hybrid", "fsdp2 and tp", "tp and sequence"]
 SETTLED = 24  # steps, after which the guard knows what is normal

@@ -8,6 +8,7 @@ from torch import nn
 
 from autoguard import GuardedOptimizer, read_metrics
 from tests.accelerators import reset_accelerate
+from tests.helpers import actions, assert_same, finite
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -66,7 +67,7 @@ class Run:
 def test_idle_is_identical_and_reads_the_true_loss_and_norm(precision, fused, log):
     plain = Run(precision, guarded=False, fused=fused).train(8)
     guarded = Run(precision, fused=fused, log=log).train(8)
-    torch.testing.assert_close(guarded.state(), plain.state(), rtol=0, atol=0)
+    assert_same(guarded.state(), plain.state())
     guarded.guard.close()
     row = read_metrics(log)[0]
     assert (row.loss, row.grad_norm) == pytest.approx((sum(plain.losses[:2]) / 2, plain.norms[0]))
@@ -76,9 +77,9 @@ def test_idle_is_identical_and_reads_the_true_loss_and_norm(precision, fused, lo
 def test_a_nan_batch_is_a_real_skip(precision):
     run = Run(precision).train(4)
     before = run.state()
-    torch.testing.assert_close(run.train(1, math.nan).state(), before, rtol=0, atol=0)
-    assert all(tensor.isfinite().all() for tensor in run.train(2).state())
-    assert [(d.step, d.action) for d in run.guard.decisions] == [(4, "skip")]
+    assert_same(run.train(1, math.nan).state(), before)
+    assert finite(run.train(2).state())
+    assert actions(run.guard) == [(4, "skip")]
 
 
 def test_save_state_carries_the_guard(tmp_path):
@@ -89,4 +90,4 @@ def test_save_state_carries_the_guard(tmp_path):
     second.train(2).train(1, math.nan)
     (decision,) = second.guard.decisions
     assert (decision.step, decision.run_id) == (7, first.guard.decisions[0].run_id)
-    assert all(tensor.isfinite().all() for tensor in second.state())
+    assert finite(second.state())

@@ -30,18 +30,10 @@ from tests.helpers import (
     same,
     spoil,
     state,
+    train_with_recompute,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def loop(model, optimizer, steps, forward=None):
-    forward = forward or partial(loss_on, model)
-    for index in steps:
-        optimizer.zero_grad()
-        (loss := forward(index)).backward()
-        given = {"loss": loss, "recompute": partial(forward, index)}
-        optimizer.step(**given if isinstance(optimizer, GuardedOptimizer) else {})
 
 
 def guarded(model, **settings):
@@ -51,7 +43,7 @@ def guarded(model, **settings):
 def test_the_losses_are_those_of_the_live_and_the_old_weights():
     model = make_model().eval()
     with comparing({9}) as heard:
-        loop(model, guarded(model), range(10))
+        train_with_recompute(model, guarded(model), range(10))
     loss, live, old = heard[9]
     assert live == loss and old == loss_on(make_model().eval(), 9).item() != live
 
@@ -60,7 +52,7 @@ def test_a_healthy_run_seldom_asks_and_a_setting_forbids_it():
     def count(**settings):
         model, calls = make_model(), []
         forward = lambda index: (calls.append(index), loss_on(model, index))[1]  # noqa: E731
-        loop(model, guarded(model, **settings), range(40), forward)
+        train_with_recompute(model, guarded(model, **settings), range(40), forward)
         return len(calls)
 
     assert count() == 40
@@ -197,7 +189,7 @@ def test_a_step_inside_autocast_sees_no_stale_casts():
         optimizer = optimizer_of(model)
         for index in range(6):
             with torch.autocast("cpu", torch.bfloat16):
-                loop(model, optimizer, [index])
+                train_with_recompute(model, optimizer, [index])
         return state(model, optimizer)
 
     with comparing(range(6)) as heard:
@@ -213,7 +205,7 @@ def test_a_step_that_differentiates_inside_itself():
 
     model = make_model().eval()
     with comparing({3}) as heard:
-        loop(model, guarded(model), range(4), penalised)
+        train_with_recompute(model, guarded(model), range(4), penalised)
     assert heard[3][0] == heard[3][1] != heard[3][2]
 
 
@@ -222,7 +214,7 @@ def test_a_compiled_model_is_not_compiled_again():
     model, backend = make_model(), CountingBackend()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     with comparing(range(5)) as heard:
-        loop(compiled, guarded(model), range(5))
+        train_with_recompute(compiled, guarded(model), range(5))
     assert backend.graphs == 1 and len(heard) == 5 and all(heard.values())
 
 
@@ -236,7 +228,7 @@ def test_a_comparison_that_fails_changes_nothing_and_is_given_up(trouble, caplog
 
     plain, model, later = make_model(), make_model(), iter(range(100, 200))
     torch.manual_seed(1)
-    loop(plain, optim.AdamW(plain.parameters(), lr=0.01), range(8))
+    train_with_recompute(plain, optim.AdamW(plain.parameters(), lr=0.01), range(8))
     torch.manual_seed(1)
     optimizer = guarded(model)
     with comparing(range(8)) as heard:
@@ -254,10 +246,10 @@ def test_damage_is_told_from_bad_batches():
 
     model = make_model()
     optimizer = guarded(model)
-    loop(model, optimizer, range(50), forward)
+    train_with_recompute(model, optimizer, range(50), forward)
     assert {action for _, action in actions(optimizer)} == {"skip"}
     spoil(model, 300.0)
-    loop(model, optimizer, range(50, 60), forward)
+    train_with_recompute(model, optimizer, range(50, 60), forward)
     done = {action for _, action in actions(optimizer)}
     assert "rollback" in done and loss_on(model, 0) < 2
 
@@ -291,15 +283,15 @@ def test_no_rollback_crosses_an_announced_change(entry, tmp_path):
 def test_pruning_and_edits_in_a_plain_loop_need_no_call():
     model = make_model()
     optimizer = guarded(model)
-    loop(model, optimizer, range(30))
+    train_with_recompute(model, optimizer, range(30))
     for start in (30, 45):
         prune.l1_unstructured(model[0], "weight", 0.5)
-        loop(model, optimizer, range(start, start + 15))
+        train_with_recompute(model, optimizer, range(start, start + 15))
     with torch.no_grad():
         model[3].weight.fill_(1.0)
-    loop(model, optimizer, range(60, 75))
+    train_with_recompute(model, optimizer, range(60, 75))
     spoil(model)
-    loop(model, optimizer, range(75, 77))
+    train_with_recompute(model, optimizer, range(75, 77))
     assert actions(optimizer)[:2] == [(30, "rebaseline"), (45, "rebaseline")]
     assert model[0].weight_mask.sum() == 8 and model[3].weight.min() > 0.7
 

@@ -36,11 +36,13 @@ from tests.helpers import (
     clone,
     finite,
     first,
+    load,
     loss_on,
     make_model,
     make_trainer,
     records,
     same,
+    saved,
     spoil,
     state,
     train,
@@ -54,17 +56,6 @@ def build(**settings):
     model = make_model()
     model[2].p = 0.0
     return model, GuardedOptimizer(optim.AdamW(model.parameters(), lr=0.01), model, **settings)
-
-
-def save(*parts):
-    return copy.deepcopy([part.state_dict() for part in parts])
-
-
-def resume(saved):
-    parts = build()
-    for part, own in zip(parts, saved, strict=True):
-        part.load_state_dict(own)
-    return parts
 
 
 def weights(model):
@@ -111,12 +102,9 @@ def test_interrupts_saves_and_resumes_at_random_points(seed):
         with signalled or nullcontext():
             optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
 
-    def attempts():
-        return optimizer._engine.step
-
     with (
         handling(signal.SIGINT, signal.default_int_handler),
-        handling(signal.SIGTERM, lambda *_: saves.append(save(model, optimizer))),
+        handling(signal.SIGTERM, lambda *_: saves.append(saved(model, optimizer))),
     ):
         for index in range(100):
             for each in (model, twin) if index in damage else ():
@@ -127,7 +115,7 @@ def test_interrupts_saves_and_resumes_at_random_points(seed):
             when = int(2 ** chance.uniform(0, 9))
             with suppress(KeyboardInterrupt):
                 step(model, optimizer, index, signal_at_call(when, number))
-            if attempts() == index:  # it had not begun, and is made again
+            if optimizer._engine.step == index:  # it had not begun, and is made again
                 loss = loss_on(copy.deepcopy(model), index) * (math.nan if index == 20 else 1)
                 optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
             step(twin, twins, index)
@@ -135,8 +123,8 @@ def test_interrupts_saves_and_resumes_at_random_points(seed):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert actions(optimizer) == actions(twins) and first(optimizer, "rollback")
     assert len(saves) > 10
-    for saved in chance.sample(saves, 4):
-        resumed = resume(saved)
+    for stored in chance.sample(saves, 4):
+        resumed = load(build(), stored)
         train(*resumed, range(100, 110))
         assert loss_on(resumed[0], 0) < 2
 

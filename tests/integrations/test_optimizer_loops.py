@@ -19,9 +19,11 @@ from tests.helpers import (
     clone,
     finite,
     first,
+    load,
     loss_on,
     make_model,
     same,
+    saved,
     spoil,
     state,
     train,
@@ -205,10 +207,8 @@ def test_a_cut_holds_whoever_sets_the_rate_and_across_a_resume(setter):
     for index in range(60):
         step(index)
     cut = [d for d in optimizer.decisions if d.action == "lower_lr"][-1].lr_after
-    saved = clone([part.state_dict() for part in (model, optimizer, scheduler)])
-    model, optimizer, scheduler = parts = build()
-    for part, stored in zip(parts, saved, strict=True):
-        part.load_state_dict(stored)
+    stored = saved(model, optimizer, scheduler)
+    model, optimizer, scheduler = load(build(), stored)
     for index in range(60, 63):
         before = model[3].weight.detach().clone()
         step(index)

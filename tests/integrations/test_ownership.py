@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import math
 from functools import partial
 
@@ -18,17 +17,19 @@ from tests.helpers import (
     Job,
     Module,
     actions,
-    batch,
     clone,
     finite,
     first,
     in_step,
+    load,
     loss_on,
     make_model,
     make_trainer,
     same,
+    saved,
     spoil,
     state,
+    train,
     vouching_for_the_start,
 )
 from tests.interleaving import Interleaving
@@ -62,13 +63,10 @@ class Loop:
         return clone(list(self.model.parameters()))
 
     def save(self):
-        file = io.BytesIO()
-        torch.save([self.model.state_dict(), self.guard.state_dict()], file)
-        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        return saved(self.model, self.guard)
 
-    def load(self, saved, steps):
-        self.model.load_state_dict(saved[0])
-        self.guard.load_state_dict(saved[1])
+    def load(self, stored, steps):
+        load((self.model, self.guard), stored)
         self.steps = steps
         return self
 
@@ -111,8 +109,8 @@ def test_lightning_saves_and_validates_the_live_state(tmp_path):
     options = {"val_check_interval": 3, "enable_checkpointing": True, "num_sanity_val_steps": 0}
     with vouching_for_the_start():
         make_trainer(tmp_path, AutoGuard(), saver, **options).fit(Validated(job))
-    saved = torch.load(tmp_path / "epoch=0-step=3.ckpt", weights_only=True)["state_dict"]
-    for own in (saved, seen[0]):
+    stored = torch.load(tmp_path / "epoch=0-step=3.ckpt", weights_only=True)["state_dict"]
+    for own in (stored, seen[0]):
         assert same({k.removeprefix("model."): v for k, v in own.items()}, job.history[3]["model"])
 
 
@@ -141,12 +139,10 @@ def test_bad_batches_at_the_end_are_no_damage():
 @pytest.mark.parametrize("size", [3.0, 50.0])
 def test_a_checkpoint_from_an_incident_has_the_live_weights_and_can_go_back(size):
     loop = Loop().train(100).damage(size).train(8 if size < 10 else 1)
-    saved = loop.save()
-    assert (
-        same(saved[0], loop.model.state_dict())
-        and "rollback" not in dict(actions(loop.guard)).values()
-    )
-    resumed = Loop(lr=0.01).load(saved, loop.steps)
+    stored = loop.save()
+    assert same(stored[0], loop.model.state_dict())
+    assert "rollback" not in dict(actions(loop.guard)).values()
+    resumed = Loop(lr=0.01).load(stored, loop.steps)
     resumed.inner.param_groups[0]["lr"] = 1e-6  # too slow to heal
     resumed.train(150)
     assert first(resumed.guard, "rollback").evidence["to_step"] <= 100
@@ -356,12 +352,6 @@ def test_a_cut_survives_a_distributed_checkpoint_which_opens_either_way(flat, gu
         model = make_model().eval()
         inner = optim.SGD(model.parameters(), lr=0.01, momentum=0.1)
         return model, GuardedOptimizer(inner, model) if guard else inner
-
-    def train(model, optimizer, steps):
-        for index in steps:
-            optimizer.zero_grad()
-            (loss := nn.functional.mse_loss(model(batch(index)[0]), batch(index)[1])).backward()
-            optimizer.step(**{"loss": loss} if isinstance(optimizer, GuardedOptimizer) else {})
 
     options = distributed.StateDictOptions(flatten_optimizer_state_dict=flat)
     get = partial(distributed.get_optimizer_state_dict, options=options)

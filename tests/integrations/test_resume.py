@@ -1,5 +1,3 @@
-import copy
-import io
 import math
 import signal
 import subprocess
@@ -18,10 +16,12 @@ from tests.helpers import (
     actions,
     finite,
     first,
+    load,
     loss_on,
     make_model,
     records,
     same,
+    saved,
     spoil,
     state,
     train,
@@ -33,18 +33,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def build(**settings):
     model = make_model().eval()  # no dropout, since a checkpoint does not hold the RNG
     return model, GuardedOptimizer(optim.AdamW(model.parameters()), model, **settings)
-
-
-def saved(*parts):
-    file = io.BytesIO()
-    torch.save([part.state_dict() for part in parts], file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def load(parts, stored):
-    for part, own in zip(parts, copy.deepcopy(stored), strict=True):
-        part.load_state_dict(own)
-    return parts
 
 
 def test_a_resumed_loop_decides_as_an_unbroken_one(log):

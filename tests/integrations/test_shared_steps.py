@@ -22,6 +22,7 @@ from tests.helpers import (
     spoil,
     state,
     total_norm,
+    train,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -167,9 +168,7 @@ def test_the_optimizers_inside_a_combined_one_are_checked_and_rolled_back():
     guard = GuardedOptimizer(Combined(parts), model)
     for index in range(30):
         history.append(state(model, *parts))
-        guard.zero_grad()
-        (loss := loss_on(model, index)).backward()
-        guard.step(loss=loss)
+        train(model, guard, [index])
     parts[0].state[model[0].weight]["exp_avg_sq"].fill_(math.inf)
     assert guard.ensure_finite()
     assert same(state(model, *parts), history[first(guard, "rollback").evidence["to_step"]])

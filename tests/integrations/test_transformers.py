@@ -1,6 +1,5 @@
 """The callback in a real Trainer, on a small BERT."""
 
-import json
 import math
 import runpy
 import sys
@@ -11,7 +10,16 @@ import torch
 from torch import nn
 
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, read_log, read_metrics
-from tests.helpers import comparing, finite, first, in_step, vouching_for_the_start
+from tests.helpers import (
+    actions,
+    assert_same,
+    comparing,
+    finite,
+    first,
+    in_step,
+    records,
+    vouching_for_the_start,
+)
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -94,16 +102,8 @@ def copy_of(model):
     return {name: value.clone() for name, value in model.state_dict().items()}
 
 
-def assert_same(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
-
-
 def history(trainer, key):
     return [row[key] for row in trainer.state.log_history if key in row]
-
-
-def actions(guard):
-    return [(decision.step, decision.action) for decision in guard.decisions]
 
 
 def spoil(model):
@@ -318,7 +318,7 @@ def test_a_rollback_takes_registered_state_along(tmp_path):
     trainer = build(tmp_path / "out", guard, At(8, damage))
     trainer.train()
     assert "rollback" in [d.action for d in read_log(tmp_path / "mine.jsonl")]
-    assert all(p.isfinite().all() for p in trainer.model.parameters())
+    assert finite(trainer.model.state_dict())
     assert_same(extra.state_dict(), before)
 
 
@@ -341,10 +341,8 @@ def test_resume_carries_the_guard_on(tmp_path, restore):
     resumed = build(tmp_path, second := AutoGuardCallback(), **settings)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
     assert actions(second) == [(9, "skip")]
-    assert (second.decisions[0].run_id, second.decisions[0].segment) == (
-        earlier.decisions[0].run_id,
-        1,
-    )
+    assert second.decisions[0].run_id == earlier.decisions[0].run_id
+    assert second.decisions[0].segment == 1
     assert history(resumed, "autoguard/skipped_steps")[-1] == 2
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
 
@@ -376,8 +374,8 @@ def test_a_stop_leaves_a_checkpoint_to_resume_from(tmp_path, scale):
     trainer.train(resume_from_checkpoint=caught.value.checkpoint_path)
     assert trainer.state.global_step == 12
     assert all(p.isfinite().all() for p in trainer.model.parameters())
-    records = map(json.loads, (tmp_path / "_autoguard/decisions.jsonl").read_text().splitlines())
-    assert [r["outcome"] for r in records if r["kind"] == "summary"] == ["stopped", "finished"]
+    summaries = records(tmp_path / "_autoguard/decisions.jsonl", "summary")
+    assert [summary["outcome"] for summary in summaries] == ["stopped", "finished"]
 
 
 def test_ids_beyond_the_vocabulary_are_diagnosed(tmp_path):
@@ -399,17 +397,11 @@ def test_a_second_run_is_guarded_until_the_callback_is_removed(tmp_path, scale):
     assert actions(guard) == [(2, "skip"), (6, "skip")]
 
 
-@pytest.mark.parametrize(
-    ("setting", "value", "words"),
-    [
-        ("optim", "lomo", "during backward"),
-        ("optim", "galore_adamw_layerwise", "during backward"),
-    ],
-)
-def test_what_cannot_be_protected_is_refused(tmp_path, setting, value, words):
+@pytest.mark.parametrize("optim", ["lomo", "galore_adamw_layerwise"])
+def test_what_cannot_be_protected_is_refused(tmp_path, optim):
     ready = build(tmp_path)
-    setattr(ready.args, setting, value)  # late, as the libraries behind these are not installed
-    with pytest.raises(RuntimeError, match=f"cannot protect.*{words}"):
+    ready.args.optim = optim  # late, as the libraries behind these are not installed
+    with pytest.raises(RuntimeError, match=r"cannot protect.*during backward"):
         transformers.Trainer(ready.model, ready.args, callbacks=[AutoGuardCallback()])
 
 

@@ -5,16 +5,8 @@ import math
 import pytest
 import torch
 
-from tests.helpers import comparing
-from tests.integrations.test_transformers import (
-    At,
-    AutoGuardCallback,
-    actions,
-    assert_same,
-    copy_of,
-    history,
-    transformers,
-)
+from tests.helpers import actions, assert_same, comparing
+from tests.integrations.test_transformers import At, AutoGuardCallback, history, transformers
 
 datasets = pytest.importorskip("datasets")
 peft = pytest.importorskip("peft")
@@ -66,8 +58,8 @@ def test_idle_and_a_comparison_change_neither_the_adapters_nor_trls_metrics(tmp_
     with comparing(range(2, 5)) as heard:
         guarded = build(tmp_path, guard := AutoGuardCallback())
         guarded.train()
-    assert guard.decisions == [] and heard and all(heard)
-    assert_same(copy_of(guarded.model), copy_of(plain.model))
+    assert guard.decisions == [] and heard and all(heard.values())
+    assert_same(guarded.model.state_dict(), plain.model.state_dict())
     for key in ("loss", "mean_token_accuracy", "num_tokens"):
         assert history(guarded, key) == history(plain, key) != []
     norms = history(plain, "grad_norm")
