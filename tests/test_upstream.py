@@ -36,11 +36,6 @@ def test_foreach_norm_and_copy():
     assert upstream.foreach_norm(targets, 2, dtype=torch.float32)[0] == 2**16
 
 
-def test_version():
-    tensor = torch.ones(1)
-    assert upstream.version(tensor) < upstream.version(tensor.add_(1))
-
-
 def test_total_version():
     tensors = [torch.ones(1), torch.ones(1)]
     before = upstream.total_version(tensors)

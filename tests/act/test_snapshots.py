@@ -220,10 +220,10 @@ def test_a_healthy_step_reads_from_the_device_once(micro_batches, clips):
     optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.01, 0.5), model)
     counts = []
     for step in range(45):  # snapshots, audits and samples of the update are among these
-        optimizer.zero_grad()
-        losses = [loss_on(model, step + index) for index in range(micro_batches)]
-        sum(losses).backward()
         with HostReads() as reads:
+            optimizer.zero_grad()
+            losses = [loss_on(model, step + index) for index in range(micro_batches)]
+            sum(losses).backward()
             for loss in losses:
                 optimizer.observe(loss)
             if clips:

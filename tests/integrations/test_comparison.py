@@ -259,11 +259,6 @@ def test_a_bad_micro_batch_that_is_gone_does_not_condemn_the_weights(tmp_path):
     assert {action for _, action in actions(job.run("callback", tmp_path).guard)} == {"skip"}
 
 
-def test_recompute_must_be_a_function():
-    with pytest.raises(TypeError, match="lambda"):
-        guarded(make_model()).step(loss=1.0, recompute=torch.ones(()))
-
-
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_no_rollback_crosses_an_announced_change(entry, tmp_path):
     class Changed(Job):

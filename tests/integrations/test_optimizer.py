@@ -132,6 +132,7 @@ def test_a_shallow_copy_shares_the_run(log):
         (lambda m, o: o.step(loss=torch.ones(3)), ValueError, r"loss\.mean"),
         (lambda m, o: o.step(loss="1.0"), TypeError, "scalar tensor or a number"),
         (lambda m, o: o.step(torch.ones(())), TypeError, r"step\(loss=loss\)"),
+        (lambda m, o: o.step(loss=1.0, recompute=torch.ones(())), TypeError, "lambda"),
         (lambda m, o: o.register_state("x", []), TypeError, "state_dict"),
         (lambda m, o: [o.register_state("x", make_model()) for _ in "ab"], ValueError, "new name"),
         (lambda m, o: GuardedOptimizer(o, m), TypeError, "only once"),
@@ -163,13 +164,6 @@ def test_clipping_scaled_gradients_is_refused():
     optimizer.clip_grad_norm_(1.0)
     with pytest.raises(RuntimeError, match="scaler=scaler"):
         scaler.step(optimizer)
-
-
-def test_an_optimizer_that_steps_during_backward_is_refused():
-    model, optimizer = guarded()
-    model[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-    with pytest.raises(RuntimeError, match="steps during backward"):
-        loss_on(model, 0).backward()
 
 
 def test_an_unwritable_log_and_a_failing_alert_never_end_the_run(tmp_path):

@@ -8,7 +8,6 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
-from torch.overrides import TorchFunctionMode
 
 from autoguard import GuardedOptimizer, read_metrics
 from tests.helpers import (
@@ -234,23 +233,6 @@ def test_the_guard_causes_no_recompile(embedding):
         optimizer.step(loss=loss)
     assert actions(optimizer)[:2] == [(12, "skip"), (28, "rollback")]
     assert backend.graphs == 1
-
-
-def test_a_healthy_step_reads_from_the_device_once():
-    reads = []
-
-    class Counter(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in ("item", "tolist", "cpu", "numpy", "__float__", "__bool__"):
-                reads.append(function.__name__)
-            return function(*args, **kwargs or {})
-
-    model = make_model()
-    optimizer = GuardedOptimizer(optim.SGD(model.parameters(), lr=0.01), model)
-    train(model, optimizer, range(1))
-    with Counter():
-        train(model, optimizer, range(1, 41))
-    assert reads == ["tolist"] * 40
 
 
 @pytest.mark.parametrize("fp16", [False, True], ids=["fp32", "fp16"])

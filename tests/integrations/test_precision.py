@@ -2,7 +2,6 @@ import math
 from functools import partial
 
 import pytest
-import torch
 
 from autoguard import GuardConfig, TrainingDiverged, read_metrics
 from tests.helpers import ENTRIES, FUSED, OPTIMIZERS, Job, actions, finite, first, records, same
@@ -58,18 +57,6 @@ def test_logged_norms_are_true_norms(entry, optimizer, clip, tmp_path):
     expected, logged = read_metrics(tmp_path / "fp32.jsonl")[0], read_metrics(tmp_path)[0]
     assert logged.grad_norm == pytest.approx(expected.grad_norm, rel=0.02)
     assert logged.loss == pytest.approx(expected.loss, rel=0.02)
-
-
-@fused_or_plain
-def test_the_guards_clip_is_in_true_units(entry, optimizer, tmp_path):
-    def steepen(loss, index):
-        return loss + (loss - loss.detach()) * (300.0 if index == 40 else 0.0)
-
-    sgd = partial(torch.optim.SGD, lr=0.01, fused=optimizer is FUSED)
-    job = Job(42, sgd, shape_loss=steepen, precision="fp16", first_scale=16.0).run(entry, tmp_path)
-    before, after = (job.history[step]["model"] for step in (40, 41))
-    moved = torch.cat([(after[k] - before[k]).flatten() for k in after if k.endswith("weight")])
-    assert moved.norm() == pytest.approx(0.01 * first(job.guard, "clip").clip_after, rel=1e-3)
 
 
 @fused_or_plain

@@ -132,11 +132,16 @@ def test_a_loss_that_grows_for_good_is_learnt(entry, tmp_path):
     assert not any(same(job.history[step], job.history[step + 1]) for step in range(120, 130))
 
 
-def test_one_huge_gradient_is_clipped(entry, tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "fused"), [("32-true", False), ("fp16", False), ("fp16", True)]
+)
+def test_one_huge_gradient_is_clipped_in_true_units(entry, precision, fused, tmp_path):
     def steepen(loss, index):
         return loss + (loss - loss.detach()) * (300.0 if index == 40 else 0.0)
 
-    job = Job(42, partial(torch.optim.SGD, lr=0.01), shape_loss=steepen).run(entry, tmp_path)
+    sgd = partial(torch.optim.SGD, lr=0.01, fused=fused)
+    job = Job(42, sgd, shape_loss=steepen, precision=precision, first_scale=16.0)
+    job.run(entry, tmp_path)
     assert actions(job.guard) == [(40, "clip")]
     before, after = (job.history[step]["model"] for step in (40, 41))
     moved = torch.cat([(after[k] - before[k]).flatten() for k in after if k.endswith("weight")])

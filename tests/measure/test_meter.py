@@ -46,12 +46,6 @@ def test_a_nan_that_comes_after_an_early_look_is_seen(params):
     assert math.isnan(read(meter, params).grad_norm)
 
 
-@pytest.mark.parametrize(("loss", "error"), [(torch.ones(2), ValueError), ("1", TypeError)])
-def test_a_loss_must_be_one_number(loss, error):
-    with pytest.raises(error, match="must be a scalar"):
-        Meter().observe(loss)
-
-
 def test_a_loss_tensor_that_is_reused_is_read_as_it_was(params):
     meter, static = Meter(), torch.zeros(())
     for value in (1.0, 2.0, 9.0):
