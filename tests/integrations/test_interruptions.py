@@ -25,7 +25,7 @@ from autoguard.act.snapshots import Snapshots
 from autoguard.decide.policy import Policy
 from autoguard.diagnose.audit import Audit
 from autoguard.diagnose.inspector import Inspector
-from autoguard.measure.fingerprint import Fingerprint
+from autoguard.measure.edits import Edits
 from autoguard.measure.meter import Meter
 from autoguard.measure.movement import Movement
 from autoguard.record.recorder import Recorder
@@ -278,7 +278,7 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
         (Snapshots, "reserve"),
         (Policy, "decide"),
         (Recorder, "measure"),
-        (Fingerprint, "take"),
+        (Edits, "look"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
