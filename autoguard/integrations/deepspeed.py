@@ -27,7 +27,10 @@ class GuardedEngine(GuardCallback):
         config: GuardConfig | None = None,
         log_path: str | os.PathLike[str] | None = None,
         on_decision: Callable[[Decision], Any] | None = None,
+        **others: Any,
     ) -> None:
+        if given := [name for name, value in others.items() if value is not None]:
+            raise TypeError(f"under DeepSpeed, GuardedOptimizer takes no {given[0]}: leave it out")
         self._optimizer, self._told = optimizer, False
         super().__init__(config, log_path, on_decision)
         if (earlier := vars(model).get("_autoguard")) is not None:
@@ -56,7 +59,7 @@ class GuardedEngine(GuardCallback):
                 "under DeepSpeed the update is over by now: call "
                 "optimizer.observe(loss, recompute=...) before backward"
             )
-        return self._optimizer.step()
+        return self._optimizer.step(*[closure] if closure else [])
 
     def ensure_finite(self) -> bool:
         return self._engine.ensure_finite()

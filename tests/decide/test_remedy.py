@@ -120,8 +120,9 @@ def dies(above, learns=False):
     """At a rate above this one the weights stop moving after their first block."""
 
     def fault(run, seen):
-        if run.step and run.rate > above:
-            run.weights.updates *= learns
+        if run.rate > above:
+            if not learns:
+                run.weights.updates = -1  # this step's update makes it none
             if run.policy.run.budgets.updates > 16:
                 return replace(seen, moves=[move / 100 for move in seen.moves])
 
