@@ -33,7 +33,8 @@ class IdleCheck:
     """Finds trainable parameters that get no gradient, or never move.
 
     It looks ever more rarely, and ends once none is in doubt. In a healthy run that is at the first
-    look, which costs no read of its own.
+    look, which costs no read of its own. An expert or a task may have its turn between two looks,
+    so the gradients of those in doubt are followed at every step, on the device.
     """
 
     def __init__(self, state: TrainingState) -> None:
@@ -43,42 +44,40 @@ class IdleCheck:
         self._owned: set[Tensor] = set()
         self._doubted: list[Tensor] = []
         self._pushed: set[Tensor] = set()
-        self._flags: Tensor | None = None  # for each: has it a gradient, and has it moved?
+        self._lately: Tensor | None = None  # for each in doubt: any gradient since the last look?
+        self._flags: Tensor | None = None  # at a look: that, and has it moved?
 
     def screen(self, params: Sequence[Tensor]) -> Tensor | float:
         """Above zero if `find` has something to look at. `params` are the step's. No host read."""
         self._steps += 1
         if self._steps == 1:
             self._choose(params)
-        doubled = self._steps >= FIRST_LOOK and self._steps.bit_count() == 1
-        if not self._doubted or not (doubled or self._steps % LOOK_AGAIN == 0):
+        if not self._doubted or self._steps < FIRST_LOOK:
             return 0.0
-        self._fingerprint.take()
-        now, none = self._fingerprint.last, torch.zeros(1)
-        grads = [none if p.grad is None else gradients.values_of(p.grad) for p in self._params]
+        none = torch.zeros(1)
+        grads = [none if p.grad is None else gradients.values_of(p.grad) for p in self._doubted]
         pushed = gradients.stack(gradients.norm_of_each(grads)) != 0
-        moved = torch.ones_like(pushed)
-        if now.places == self._first.places:
-            differs = now.values != self._first.values.to(now.values.device)
-            changes = pad(differs.cumsum(0), (1, 0))
-            starts, stops = ([getattr(p, end) for p in now.places] for end in ("start", "stop"))
-            moved = (changes[stops] > changes[starts]).to(pushed.device)
-        self._flags = torch.stack([pushed, moved], 1)
+        if self._lately is not None:
+            pushed |= self._lately.to(pushed.device)
+        if self._steps.bit_count() > 1 and self._steps % LOOK_AGAIN:
+            self._lately = pushed
+            return 0.0
+        self._lately, self._flags = None, torch.stack([pushed, self._moved().to(pushed.device)], 1)
         return (~self._flags).sum() + (self._steps > FIRST_LOOK)
 
     def find(self, in_doubt: bool, ranks: Ranks) -> Fault | None:
         """Collective. `in_doubt` says whether any rank's screen was above zero."""
-        (flags, self._flags), was_much = (self._flags, None), self._share() > MUCH
-        if flags is None:
+        if self._flags is None:
             return None
-        trains = set(self._params)
+        flags, self._flags, was_much = self._flags, None, self._share() > MUCH
         if in_doubt:
             # Of a sharded parameter, one rank's part may be empty, or hold only unused rows.
             views = torch.tensor(ranks.gather(flags.tolist())).any(0).tolist()
-            seen = dict(zip(self._params, views, strict=True))
+            seen = dict(zip(self._doubted, views, strict=True))
             self._pushed.update(param for param, (pushed, _) in seen.items() if pushed)
-            trains = {p for p in self._doubted if self._trains(p, moved=seen[p][1])}
-        self._doubted = [param for param in self._doubted if param not in trains]
+            self._doubted = [p for p, (_, moved) in seen.items() if not self._trains(p, moved)]
+        else:
+            self._doubted = []
         # A model that grows in stages may yet wake them, and the verdict must hear of that.
         is_much = self._share() > MUCH
         is_news = self._steps == IDLE_STEPS or (self._steps > IDLE_STEPS and was_much != is_much)
@@ -97,6 +96,18 @@ class IdleCheck:
         self._owned, self._doubted, self._pushed = set(own), self._params, set()
         self._fingerprint = Fingerprint(self._params.copy)
         self._first = self._fingerprint.last
+
+    def _moved(self) -> Tensor:
+        """For each in doubt: does it differ from what it was at the first step?"""
+        self._fingerprint.take()
+        now = self._fingerprint.last
+        if now.places != self._first.places:
+            return torch.ones(len(self._doubted), dtype=torch.bool)
+        differs = now.values != self._first.values.to(now.values.device)
+        changes = pad(differs.cumsum(0), (1, 0))
+        place_of = dict(zip(self._params, now.places, strict=True))
+        places = [place_of[param] for param in self._doubted]
+        return changes[[at.stop for at in places]] > changes[[at.start for at in places]]
 
     def _trains(self, param: Tensor, moved: bool) -> bool:
         if not param.requires_grad or (moved and param.grad is None):

@@ -81,6 +81,15 @@ def test_layers_that_wake_later_leave_the_run_clean():
     assert "begun to train" in said["idle_parameters"].message and status == 0
 
 
+def test_experts_whose_turn_comes_between_two_looks_are_no_fault():
+    experts = nn.ModuleList(net() for _ in range(2))
+
+    def forward(x, step):
+        return sum(expert(x) * (index == step % 2) for index, expert in enumerate(experts))
+
+    assert fit(experts, adamw(experts.parameters()), forward=forward) == ({}, 0)
+
+
 def test_layers_behind_one_that_starts_at_zero_and_a_warm_up_from_zero_are_no_fault():
     model = net()
     nn.init.zeros_(model[4].weight)
