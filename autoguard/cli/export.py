@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,8 @@ def print_advice(run: Sequence[Segment]) -> None:
 
 
 def print_schedule(run: Sequence[Segment]) -> None:
+    if 0 < (first := min(segment.first_step for segment in run)) < math.inf:
+        print(f"autoguard: the log lacks the steps before {first:,}", file=sys.stderr)
     _print_cells(["step", "lr"])
     for step, rate in enumerate(surviving_rates(run)):
         _print_cells([step, rate])

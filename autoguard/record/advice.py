@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from autoguard.record.evidence import bad_rows, batch_name, measure
+from autoguard.record.evidence import bad_rows, batch_name, blames_data, measure
 from autoguard.record.incidents import CALM_STEPS, find_incidents
 from autoguard.record.lineage import lost_steps, standing_remedies, surviving_rows
 from autoguard.record.segments import Segment, lasting_decisions
@@ -22,8 +22,6 @@ WORTH_A_RERUN = 0.1  # of the steps, lost or trained at over twice the rate that
 BATCHES_NAMED = 5  # for each origin; `autoguard log` lists them all
 ORIGINS_NAMED = GROUPS_NAMED = 3
 
-# Origins that put the fault in the batch, even if the weights were rolled back as well.
-_IN_THE_DATA = ("bad_input", "ids_out_of_range", "no_targets")
 _FAULTS = {*BUGS, "negative_lr", "zero_lr", "too_fast", "idle_parameters", "fresh_optimizer"}
 _FAULTS |= {"non_finite_loss", "non_finite_buffer", "loss_function", "backward", "initial_state"}
 _WORTH_IT = "A rerun is worth it"
@@ -45,7 +43,7 @@ def advise(run: Sequence[Segment]) -> Advice:
     """Nothing is said to have held in a run that went badly."""
     verdict, decisions, rows = judge(run), lasting_decisions(run), surviving_rows(run)
     steps = (run[-1].summary or {}).get("steps") or (run[-1].last_step or 0) + 1
-    advice = Advice(verdict.status, steps, len(lost_steps(decisions)))
+    advice = Advice(verdict.status, steps, sum(step < steps for step in lost_steps(decisions)))
     text, peak = _rate_that_held(decisions, rows, verdict.is_bad)
     advice.rates = _for_each_group((run[-1].summary or {}).get("rates"), peak)
     why_again = _why_rerun(advice, rows, peak)
@@ -162,7 +160,7 @@ def _data_notes(run: Sequence[Segment]) -> Iterator[str]:
         )
         for skip in (d for d in incident.decisions if d.action == "skip"):
             found = tuple(plain(skip.evidence.get(key)) for key in ("origin", "module", "input"))
-            if found[0] in _IN_THE_DATA or not bad_weights:
+            if blames_data(skip) or not bad_weights:
                 skips.setdefault(found, []).append(skip)
     commonest = sorted(skips.items(), key=lambda item: -len(item[1]))[:ORIGINS_NAMED]
     for (origin, module, name), group in commonest:

@@ -24,6 +24,11 @@ def is_notice(decision: Decision) -> bool:
     return decision.evidence.get("notice") is True
 
 
+def blames_data(decision: Decision) -> bool:
+    """Whether its bad value was in the batch, so that it says nothing of the weights."""
+    return decision.evidence.get("origin") in ("bad_input", "ids_out_of_range", "no_targets")
+
+
 def measure(decision: Decision, key: str) -> float | None:
     """A number, finite or not."""
     value = decision.evidence.get(key)

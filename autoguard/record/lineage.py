@@ -1,10 +1,11 @@
 """Which steps the final weights descend from, and which remedies were kept."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from autoguard.record.evidence import whole
+from autoguard.record.evidence import blames_data, whole
 from autoguard.record.segments import Segment, lasting_decisions, lasting_rows
 from autoguard.record.types import Decision, Metrics
 
@@ -51,23 +52,27 @@ def discarded_stretches(decisions: Sequence[Decision]) -> list[Stretch]:
 
 def lost_steps(decisions: Sequence[Decision]) -> set[int]:
     """Those that left no trace in the weights: discarded, skipped, or spent on a rollback."""
-    lost = {d.step for d in decisions if d.applied and d.action == "skip"}
+    lost = {d.step for d in decisions if d.applied and d.action in ("skip", "rollback")}
     for start, end, restored in discarded_stretches(decisions):
         lost.update(() if restored else range(start, end + 1))
     return lost
 
 
 def surviving_rows(run: Sequence[Segment]) -> list[Metrics]:
-    """The metrics in step order, without what a rollback discarded or a resume did again."""
-    gone = [s for s in discarded_stretches(lasting_decisions(run)) if not s.restored]
-    steps = {step for stretch in gone for step in range(stretch.start, stretch.end + 1)}
-    return [row for row in lasting_rows(run) if row.step not in steps]
+    """The metrics of the final weights' past: not discarded, done again, or of bad data."""
+    decisions = lasting_decisions(run)
+    gone = {d.step for d in decisions if d.action == "skip" and d.applied and blames_data(d)}
+    for start, end, restored in discarded_stretches(decisions):
+        gone.update(() if restored else range(start, end + 1))
+    return [row for row in lasting_rows(run) if row.step not in gone]
 
 
 def surviving_rates(run: Sequence[Segment]) -> Iterator[float]:
     """The rate of each update that made the final weights. Between logged steps it is linear."""
-    lost = lost_steps(lasting_decisions(run))
-    known = [(row.step, row.lr) for row in lasting_rows(run) if row.lr is not None]
+    rows = lasting_rows(run)
+    overflows = {row.step for row in rows if not math.isfinite(row.grad_norm or 0.0)}
+    lost = lost_steps(lasting_decisions(run)) | overflows  # a loss scaler's skip is no decision
+    known = [(row.step, row.lr) for row in rows if row.lr is not None]
     known += [(step + 1, rate) for step, rate in known[-1:]]
     for (first, low), (last, high) in pairwise(known):
         steps = (step for step in range(first, last) if step not in lost)

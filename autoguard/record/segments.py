@@ -1,7 +1,7 @@
 """A run's records in order: its segments, from one resume to the next."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ class Segment:
         summary: The summary record; None while the run goes on, or if it was killed.
         decisions: In the order they were made.
         rows: The logged metrics, not always in step order.
+        first_step: Where it began: by its start record, since its first steps may not be logged.
         last_step: The highest step with a decision or with metrics.
     """
 
@@ -31,6 +32,7 @@ class Segment:
     summary: Mapping[str, Any] | None = None
     decisions: list[Decision] = field(default_factory=list)
     rows: list[Metrics] = field(default_factory=list)
+    first_step: float = math.inf
     last_step: int | None = None
 
     def last_rebaseline(self, until: float = math.inf) -> int:
@@ -43,6 +45,7 @@ class Segment:
             self.decisions.append(record)
         else:
             self.rows.append(record)
+        self.first_step = min(self.first_step, record.step)
         if self.last_step is None or record.step > self.last_step:
             self.last_step = record.step
 
@@ -78,6 +81,8 @@ class Segments:
         else:
             segment.mode, segment.summary = record.get("mode"), None
             segment.config = record.get("config") or {}
+            if record.get("step") is not None:
+                segment.first_step = min(segment.first_step, record["step"])
 
     def by_run(self) -> list[list[Segment]]:
         """Return each run's segments in order."""
@@ -93,21 +98,17 @@ class Segments:
 
 
 def lasting_rows(run: Sequence[Segment]) -> list[Metrics]:
-    """Return the metrics in step order, without those that a resume did again."""
-    lasting: list[Metrics] = []
-    for segment in run:
-        for row in sorted(segment.rows, key=lambda row: row.step):
-            while lasting and lasting[-1].step >= row.step:
-                lasting.pop()
-            lasting.append(row)
-    return lasting
+    """The metrics in step order, without those that a resume did again."""
+    rows = {row.step: row for each, end in _ends(run) for row in each.rows if row.step < end}
+    return [rows[step] for step in sorted(rows)]
 
 
 def lasting_decisions(run: Sequence[Segment]) -> list[Decision]:
-    """The same for the decisions. A resume begins at its segment's first step."""
-    lasting: list[Decision] = []
-    for segment in run:
-        steps = [row.step for row in segment.rows] + [each.step for each in segment.decisions]
-        first = min(steps, default=math.inf)
-        lasting = [decision for decision in lasting if decision.step < first] + segment.decisions
-    return lasting
+    """The same for the decisions."""
+    return [d for each, end in _ends(run) for d in each.decisions if d.step < end]
+
+
+def _ends(run: Sequence[Segment]) -> Iterator[tuple[Segment, float]]:
+    """Each segment, with the step from which a later one took over."""
+    for index, segment in enumerate(run):
+        yield segment, min((later.first_step for later in run[index + 1 :]), default=math.inf)

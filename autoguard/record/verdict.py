@@ -7,7 +7,7 @@ from itertools import takewhile
 from autoguard.record.curve import LossCurve
 from autoguard.record.evidence import measure
 from autoguard.record.incidents import Incident, find_incidents
-from autoguard.record.lineage import standing_remedies, surviving_rows
+from autoguard.record.lineage import lost_steps, standing_remedies, surviving_rows
 from autoguard.record.segments import Segment, lasting_decisions, lasting_rows
 from autoguard.record.text import count, number, plain
 from autoguard.record.types import Decision
@@ -68,8 +68,10 @@ def judge(run: Sequence[Segment]) -> Verdict:
         return Verdict(unwell, f"{ending}, but {what}", evidence, True)
     trouble = count(len(incidents), "incident") if incidents else "no incident"
     remedies = _kept_remedies(lasting_decisions(run))
-    if proposed := [decision for decision in remedies if not decision.applied]:
-        return Verdict(unwell, f"The guard saw {trouble} and changed nothing", _at(proposed[0]))
+    observing = {segment.index for segment in run if segment.config.get("mode") == "observe"}
+    if proposed := [d for d in remedies if not d.applied or d.segment in observing]:
+        seen = trouble if incidents else "a fault"
+        return Verdict(unwell, f"The guard saw {seen} and changed nothing", _at(proposed[0]))
     if not finished:
         return Verdict("unfinished", f"{ending}, with {trouble}", _cost(incidents))
     for doubt in _doubts(run):
@@ -102,6 +104,9 @@ def _problems(run: Sequence[Segment], incidents: Sequence[Incident]) -> Iterator
     has_rate = zero or any(d.reason == "zero_lr" for d in warnings)  # some optimizers have none
     if has_rate and idle_rows and (since := idle_rows[-1].step) < (1 - MUCH) * rows[-1].step:
         yield "it stopped learning", f"The learning rate was zero from step {since:,} on."
+    logged = {row.step for row in lasting_rows(run)}
+    if logged and logged <= lost_steps(lasting_decisions(run)):
+        yield "no update survived", "Every logged step was skipped or discarded."
     if (curve := LossCurve(rows)).is_dead:
         yield "it got worse", "The loss was not finite at the end."
     if _why_blind(run, curve):
@@ -133,8 +138,6 @@ def _doubts(run: Sequence[Segment]) -> Iterator[str]:
 def _why_blind(run: Sequence[Segment], curve: LossCurve) -> str:
     """Why the loss does not show how well the run went, if that is so."""
     if not curve:
-        if any(row.loss is not None for row in lasting_rows(run)):
-            return "No step survived the rollbacks."
         return "The guard saw no loss, so it could not see the run get worse."
     said = [d for d in lasting_decisions(run) if d.reason in ("loss_judges", "loss_cannot_judge")]
     judges = run[-1].config.get("loss_judges")

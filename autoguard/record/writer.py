@@ -8,6 +8,7 @@ import contextlib
 import io
 import json
 import logging
+import math
 import os
 import warnings
 import weakref
@@ -131,13 +132,14 @@ class MetricsThinner:
         self._following = 0  # rows still to write after the last decision
 
     def add(self, row: Row) -> None:
-        """Take the row of one step."""
+        """A step that overflowed is kept too: nothing else tells that it made no update."""
         self._seen += 1
+        overflowed = not math.isfinite(row[2] or 0.0)
         if self._seen >= self._next_regular:
             self._regular += 1
             self._next_regular += min(1 << (self._regular // ROWS_PER_STRIDE), MAX_STRIDE)
             self._emit(row)
-        elif self._following and self._credit:
+        elif (self._following or overflowed) and self._credit:
             self._credit -= 1
             self._emit(row)
         else:

@@ -102,3 +102,8 @@ def test_batches_that_failed_on_bad_weights_are_not_named():
 def test_what_was_not_watched():
     assert "clipped before" in notes(finished(norm=lambda n: min(n, 0.9999)), "Unwatched")
     assert notes(finished(*[notice(0, "unchecked_state")] * 2), "Unwatched") == "m"
+
+
+def test_a_rollback_after_the_last_step_takes_no_step_itself():
+    run = finished(at(600, "rollback", evidence={"to_step": 500}), steps=600)
+    assert advise(run).lost_steps == 100

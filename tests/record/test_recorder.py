@@ -1,6 +1,8 @@
+import math
 from types import SimpleNamespace
 
 import autoguard
+from autoguard.cli import main
 from autoguard.record import recorder as module
 from autoguard.record.reader import read_records
 from autoguard.record.types import Decision
@@ -34,3 +36,15 @@ def test_the_log_holds_the_same_advice(caplog, log):
     *_, summary = read_records(log)
     assert [f"autoguard: {note}" for note in summary["advice"]] == caplog.messages[-3:]
     assert summary["rates"] == [{**GROUP, "advised_lr": 0.01}]
+
+
+def test_the_schedule_of_a_thinned_run_has_no_overflow_and_says_what_it_lacks(log, capsys):
+    recorder = module.Recorder(log, None)
+    recorder.start(500, ONE_RANK, autoguard.GuardConfig())
+    for step in range(500, 5500):
+        recorder.measure((step, 1.0, 1.0 if step % 101 else math.inf, 0.0, 0.1, None))
+    recorder.finish(5500, "finished", [])
+    assert main(["log", str(log), "--schedule"]) == 0
+    output = capsys.readouterr()
+    assert output.out.splitlines()[1:] == [f"{update},0.1" for update in range(4950)]
+    assert "lacks the steps before 500" in output.err

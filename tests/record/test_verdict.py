@@ -8,6 +8,8 @@ from autoguard.record.types import Metrics
 from autoguard.record.verdict import judge
 from tests.record.runs import CUT, SKIP, UNDO, at, falling, finished, notice, raised
 
+BAD_LAST_BATCHES = [at(step, "skip", evidence={"origin": "bad_input"}) for step in range(597, 600)]
+
 
 @pytest.mark.parametrize(
     ("decisions", "outcome", "tone", "headline"),
@@ -37,6 +39,8 @@ def test_the_verdict_of_a_resumed_run(decisions, outcome, tone, headline):
         ([], lambda step: 1 if step < 4 else 9, "troubled", []),
         ([], raised(2, 400), "troubled", []),
         ([], raised(math.nan, 597), "troubled", []),
+        (BAD_LAST_BATCHES, raised(math.nan, 597), "rescued", ["open"]),
+        ([at(600, "rollback", evidence={"to_step": 0})], falling, "troubled", ["open"]),
         ([at(300, "warn")], falling, "clean", ["settled"]),
         ([SKIP], falling, "rescued", ["settled"]),
         ([SKIP], raised(2, 300, 450), "rescued", ["settled"]),
@@ -99,3 +103,18 @@ def test_a_negative_loss_that_falls_is_judged_unless_the_user_says_otherwise():
 @pytest.mark.parametrize(("since", "status"), [(200, "troubled"), (550, "clean")])
 def test_a_schedule_that_ran_out_counts_if_much_of_the_run_was_left(since, status):
     assert judge(finished(lr=lambda step: 0.1 if step < since else 1e-12)).status == status
+
+
+def test_a_resume_replaces_the_steps_from_its_start_even_if_they_are_not_logged():
+    start = {"kind": "start", "segment": 1, "step": 290}
+    rows = [Metrics(step=s, loss=falling(s), segment=int(s > 290)) for s in range(0, 600, 8)]
+    summary = {"kind": "summary", "segment": 1, "outcome": "finished"}
+    (run,) = Segments.of([at(292, "skip"), start, *rows, summary]).by_run()
+    assert judge(run).status == "clean"
+
+
+@pytest.mark.parametrize(("mode", "status"), [("protect", "rescued"), ("observe", "troubled")])
+def test_an_observer_has_rescued_nothing(mode, status):
+    run = finished(notice(50, "non_finite_buffer"))
+    run[0].config = {"mode": mode}
+    assert judge(run).status == status
