@@ -11,7 +11,7 @@ from typing import Any
 from autoguard.record.advice import advise
 from autoguard.record.evidence import measure
 from autoguard.record.format import encode, to_strict
-from autoguard.record.lineage import surviving_rates
+from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
 from autoguard.record.text import printable
 from autoguard.record.types import Decision
@@ -51,7 +51,7 @@ def print_schedule(run: Sequence[Segment]) -> None:
     if 0 < (first := min(segment.first_step for segment in run)) < math.inf:
         print(f"autoguard: the log lacks the steps before {first:,}", file=sys.stderr)
     _print_cells(["step", "lr"])
-    for step, rate in enumerate(surviving_rates(run)):
+    for step, rate in enumerate(Lineage(run).rates()):
         _print_cells([step, rate])
 
 

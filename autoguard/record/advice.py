@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from autoguard.record.evidence import bad_rows, batch_name, blames_data, measure
 from autoguard.record.incidents import CALM_STEPS, find_incidents
-from autoguard.record.lineage import lost_steps, standing_remedies, surviving_rows
-from autoguard.record.segments import Segment, lasting_decisions
-from autoguard.record.text import count, number, plain
+from autoguard.record.lineage import Lineage, standing_remedies
+from autoguard.record.segments import Segment
+from autoguard.record.text import capital, count, number, plain
 from autoguard.record.types import Decision, Metrics
 from autoguard.record.verdict import BUGS, judge
 
@@ -24,7 +24,6 @@ ORIGINS_NAMED = GROUPS_NAMED = 3
 
 _FAULTS = {*BUGS, "negative_lr", "zero_lr", "too_fast", "idle_parameters", "fresh_optimizer"}
 _FAULTS |= {"non_finite_loss", "non_finite_buffer", "loss_function", "backward", "initial_state"}
-_WORTH_IT = "A rerun is worth it"
 
 
 @dataclass
@@ -34,23 +33,22 @@ class Advice:
     status: str
     steps: int
     lost_steps: int
-    rerun: bool = False
-    rates: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[tuple[str, str]] = field(default_factory=list)
+    rerun: bool
+    rates: list[dict[str, Any]]
+    notes: list[tuple[str, str]]
 
 
 def advise(run: Sequence[Segment]) -> Advice:
     """Nothing is said to have held in a run that went badly."""
-    verdict, decisions, rows = judge(run), lasting_decisions(run), surviving_rows(run)
-    steps = (run[-1].summary or {}).get("steps") or (run[-1].last_step or 0) + 1
-    advice = Advice(verdict.status, steps, sum(step < steps for step in lost_steps(decisions)))
-    text, peak = _rate_that_held(decisions, rows, verdict.is_bad)
-    advice.rates = _for_each_group((run[-1].summary or {}).get("rates"), peak)
-    why_again = _why_rerun(advice, rows, peak)
-    advice.rerun = verdict.is_bad or why_again.startswith(_WORTH_IT)
+    verdict, past, summary = judge(run), Lineage(run), run[-1].summary or {}
+    steps = summary.get("steps") or (run[-1].last_step or 0) + 1
+    lost = sum(step < steps for step in past.lost)  # a rollback may follow the last step
+    text, peak = _rate_that_held(past, verdict.is_bad)
+    rates = _for_each_group(summary.get("rates"), peak)
+    worth_it, why_again = _why_rerun(lost, steps, past.rows, peak)
     doubtful = verdict.status == "unjudged" or (verdict.is_bad and verdict.status != "stopped")
-    faults = {d.reason: d for d in decisions if d.action == "warn" and d.reason in _FAULTS}
-    unchecked = {d.message: d for d in decisions if d.reason == "unchecked_state"}
+    faults = {d.reason: d for d in past.decisions if d.action == "warn" and d.reason in _FAULTS}
+    unchecked = {d.message: d for d in past.decisions if d.reason == "unchecked_state"}
     topics = {
         "Warning": [f"{verdict.headline}. {verdict.detail}"] * doubtful,
         "Fault": [
@@ -58,22 +56,19 @@ def advise(run: Sequence[Segment]) -> Advice:
             for d in faults.values()
             if not (doubtful and d.message in verdict.detail)
         ],
-        "Rate": [text, *_group_notes(advice.rates)],
+        "Rate": [text, *_group_notes(rates)],
         "Rerun": [why_again],
-        "Clipping": () if verdict.is_bad else _clip_notes(decisions),
+        "Clipping": () if verdict.is_bad else _clip_notes(past),
         "Data": _data_notes(run),
-        "Unwatched": [*unchecked, _clipped_unseen(rows)],
+        "Unwatched": [*unchecked, _clipped_unseen(past.rows)],
     }
-    advice.notes = [(label, each) for label, texts in topics.items() for each in texts if each]
-    return advice
+    notes = [(label, each) for label, texts in topics.items() for each in texts if each]
+    return Advice(verdict.status, steps, lost, verdict.is_bad or worth_it, rates, notes)
 
 
-def _rate_that_held(
-    decisions: Sequence[Decision], rows: Sequence[Metrics], went_badly: bool
-) -> tuple[str, float | None]:
+def _rate_that_held(past: Lineage, went_badly: bool) -> tuple[str, float | None]:
     """In words, and as the peak to try for the fastest group, if a lower one is called for."""
-    standing = standing_remedies(decisions)
-    cuts = [d for d in standing if d.action == "lower_lr" and d.lr_before and d.lr_after]
+    cuts = [d for d in past.remedies if d.action == "lower_lr" and d.lr_before and d.lr_after]
     if not cuts:
         return "", None
     first, lowest = cuts[0], number(min(cut.lr_after or 0 for cut in cuts))
@@ -85,8 +80,8 @@ def _rate_that_held(
     if went_badly:
         return f"The guard {cut}, as far as {lowest}, and that was not enough.", None
     # A rate has held if the run went on calmly after using it.
-    since, until = standing[-1].step, rows[-1].step - CALM_STEPS if rows else 0
-    tried = [r.lr for r in rows if since < r.step <= until and r.lr and math.isfinite(r.lr)]
+    since, until = past.last_remedy, past.rows[-1].step - CALM_STEPS if past.rows else 0
+    tried = [r.lr for r in past.rows if since < r.step <= until and r.lr and math.isfinite(r.lr)]
     if not tried:
         return f"The guard {cut}, as far as {lowest}. Too few steps followed to judge that.", None
     if (held := max(tried)) >= SAME_RATE * failed:
@@ -124,25 +119,30 @@ def _group_notes(groups: Sequence[dict[str, Any]]) -> Iterator[str]:
         lines.setdefault(text, []).append(place)
     for text, places in list(lines.items())[:GROUPS_NAMED]:
         everywhere = len(places) == len(groups)
-        yield text[0].upper() + text[1:] if everywhere else f"In {' and '.join(places)}: {text}"
+        yield capital(text) if everywhere else f"In {' and '.join(places)}: {text}"
     if len(lines) > GROUPS_NAMED:
         yield "`autoguard log --advice` lists every group."
 
 
-def _why_rerun(advice: Advice, rows: Sequence[Metrics], peak: float | None) -> str:
-    lost = f"{advice.lost_steps:,} of {count(advice.steps, 'step')} were discarded or skipped"
+def _why_rerun(
+    lost: int, steps: int, rows: Sequence[Metrics], peak: float | None
+) -> tuple[bool, str]:
+    """Whether one is worth it, and why."""
+    cost = f"{lost:,} of {count(steps, 'step')} were discarded or skipped"
     fast = [row.step for row in rows if peak and (row.lr or 0) > 2 * peak]
-    if advice.lost_steps >= max(WORTH_A_RERUN * advice.steps, CALM_STEPS / 2):
-        return f"{_WORTH_IT}: {lost}, while the schedule and the data went on."
-    if fast and fast[-1] - fast[0] >= WORTH_A_RERUN * advice.steps:
-        return f"{_WORTH_IT}: {lost}, and the weights keep steps at over twice that rate."
-    return f"Only {lost}." if peak else ""
+    if lost >= max(WORTH_A_RERUN * steps, CALM_STEPS / 2):
+        why = "while the schedule and the data went on"
+    elif fast and fast[-1] - fast[0] >= WORTH_A_RERUN * steps:
+        why = "and the weights keep steps at over twice that rate"
+    else:
+        return False, f"Only {cost}." if peak else ""
+    return True, f"A rerun is worth it: {cost}, {why}."
 
 
-def _clip_notes(decisions: Sequence[Decision]) -> Iterator[str]:
+def _clip_notes(past: Lineage) -> Iterator[str]:
     # A clip norm did not hold if a heavier remedy had to follow it.
-    since = max((d.step for d in standing_remedies(decisions)), default=-1)
-    clips = (d for d in decisions if d.action == "clip" and d.applied and d.step > since)
+    later = (d for d in past.decisions if d.step > past.last_remedy)
+    clips = (d for d in later if d.action == "clip" and d.applied)
     norms = [norm for clip in clips if (norm := measure(clip, "clipped_to"))]
     if len(norms) >= FREQUENT_CLIPS:
         yield (

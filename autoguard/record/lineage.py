@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from autoguard.record.curve import LossCurve
 from autoguard.record.evidence import blames_data, whole
 from autoguard.record.segments import Segment, lasting_decisions, lasting_rows
-from autoguard.record.types import Decision, Metrics
+from autoguard.record.types import Decision
 
 
 class Stretch(NamedTuple):
@@ -16,6 +17,42 @@ class Stretch(NamedTuple):
     start: int
     end: int
     restored: bool = False  # by an `undo_rollback`
+
+
+class Lineage:
+    """What a run's final weights descend from. Nothing that a resume did again is part of it.
+
+    Attributes:
+        remedies: The rollbacks and rate cuts that were not taken back.
+        last_remedy: The step of the last of those, or -1.
+        last_rebaseline: The same for a change of data or weights.
+        lost: The steps that left no trace in the weights.
+        logged: The metrics, in step order.
+        rows: Those of them that were neither discarded nor of bad data.
+        curve: Their loss.
+    """
+
+    def __init__(self, run: Sequence[Segment]) -> None:
+        self.run, self.decisions = run, lasting_decisions(run)
+        self.remedies = standing_remedies(self.decisions)
+        self.last_remedy = max((decision.step for decision in self.remedies), default=-1)
+        self.last_rebaseline = max(segment.last_rebaseline() for segment in run)
+        self.lost = lost_steps(self.decisions)
+        self.logged = lasting_rows(run)
+        skips = (d for d in self.decisions if d.action == "skip" and d.applied)
+        gone = _discarded_steps(self.decisions) | {d.step for d in skips if blames_data(d)}
+        self.rows = [row for row in self.logged if row.step not in gone]
+        self.curve = LossCurve(self.rows)
+
+    def rates(self) -> Iterator[float]:
+        """That of each update that made the final weights. Between logged steps it is linear."""
+        # A loss scaler's skip is no decision.
+        lost = self.lost | {r.step for r in self.logged if not math.isfinite(r.grad_norm or 0.0)}
+        known = [(row.step, row.lr) for row in self.logged if row.lr is not None]
+        known += [(step + 1, rate) for step, rate in known[-1:]]
+        for (first, low), (last, high) in pairwise(known):
+            steps = (step for step in range(first, last) if step not in lost)
+            yield from (low + (high - low) * (step - first) / (last - first) for step in steps)
 
 
 def standing_remedies(decisions: Sequence[Decision]) -> list[Decision]:
@@ -52,31 +89,13 @@ def discarded_stretches(decisions: Sequence[Decision]) -> list[Stretch]:
 
 def lost_steps(decisions: Sequence[Decision]) -> set[int]:
     """Those that left no trace in the weights: discarded, skipped, or spent on a rollback."""
-    lost = {d.step for d in decisions if d.applied and d.action in ("skip", "rollback")}
-    for start, end, restored in discarded_stretches(decisions):
-        lost.update(() if restored else range(start, end + 1))
-    return lost
+    idle = {d.step for d in decisions if d.applied and d.action in ("skip", "rollback")}
+    return idle | _discarded_steps(decisions)
 
 
-def surviving_rows(run: Sequence[Segment]) -> list[Metrics]:
-    """The metrics of the final weights' past: not discarded, done again, or of bad data."""
-    decisions = lasting_decisions(run)
-    gone = {d.step for d in decisions if d.action == "skip" and d.applied and blames_data(d)}
-    for start, end, restored in discarded_stretches(decisions):
-        gone.update(() if restored else range(start, end + 1))
-    return [row for row in lasting_rows(run) if row.step not in gone]
-
-
-def surviving_rates(run: Sequence[Segment]) -> Iterator[float]:
-    """The rate of each update that made the final weights. Between logged steps it is linear."""
-    rows = lasting_rows(run)
-    overflows = {row.step for row in rows if not math.isfinite(row.grad_norm or 0.0)}
-    lost = lost_steps(lasting_decisions(run)) | overflows  # a loss scaler's skip is no decision
-    known = [(row.step, row.lr) for row in rows if row.lr is not None]
-    known += [(step + 1, rate) for step, rate in known[-1:]]
-    for (first, low), (last, high) in pairwise(known):
-        steps = (step for step in range(first, last) if step not in lost)
-        yield from (low + (high - low) * (step - first) / (last - first) for step in steps)
+def _discarded_steps(decisions: Sequence[Decision]) -> set[int]:
+    gone = (stretch for stretch in discarded_stretches(decisions) if not stretch.restored)
+    return {step for stretch in gone for step in range(stretch.start, stretch.end + 1)}
 
 
 def _undone(undo: Decision, earlier: Sequence[Decision]) -> Decision | None:

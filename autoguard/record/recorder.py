@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoguard.record.advice import advise
 from autoguard.record.evidence import whereabouts
+from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
 from autoguard.record.text import count, describe_error, printable
 from autoguard.record.types import Decision, Metrics
@@ -186,17 +187,10 @@ class Recorder:
                 segment.add(decision)
         for at, loss, norm, _, rate, _ in self._rows:
             segment.add(Metrics(step=at, loss=loss, grad_norm=norm, lr=rate))
-        if summary["outcome"] == "finished" and (evidence := no_gain([segment])):
-            message, notice = f"the run has not learnt: {evidence}", {"notice": True}
-            self.decide(
-                Decision(
-                    step=step,
-                    action="warn",
-                    reason="not_learning",
-                    message=message,
-                    evidence=notice,
-                )
-            )
+        if summary["outcome"] == "finished" and (evidence := no_gain(Lineage([segment]))):
+            message = f"the run has not learnt: {evidence}"
+            warning = Decision(step=step, action="warn", reason="not_learning", message=message)
+            self.decide(replace(warning, evidence={"notice": True}))
         advice = advise([segment])
         return advice.rates, [f"{label}: {text}" for label, text in advice.notes]
 

@@ -26,6 +26,11 @@ def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}" + ("" if amount == 1 else "s")
 
 
+def capital(text: str) -> str:
+    """Unlike `str.capitalize`, it leaves the rest as it is."""
+    return text[:1].upper() + text[1:]
+
+
 def plain(value: Any) -> str:
     """Show a value of any JSON type without the brackets and quotes. Empty parts are left out."""
     if isinstance(value, float):

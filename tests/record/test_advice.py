@@ -1,7 +1,7 @@
 import pytest
 
 from autoguard.record.advice import advise
-from autoguard.record.lineage import surviving_rates
+from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segments
 from autoguard.record.types import Metrics
 from tests.record.runs import CUT, UNDO, at, finished, notice, raised
@@ -63,15 +63,15 @@ def test_when_a_rerun_is_worth_it(to_step, step, rerun, words):
 
 
 def test_the_schedule_that_survived_has_no_discarded_or_skipped_step():
-    rates = list(surviving_rates(finished(at(5, "skip"), *CUT, lr=cut_at_300)))
+    rates = list(Lineage(finished(at(5, "skip"), *CUT, lr=cut_at_300)).rates())
     assert rates == [0.1] * 249 + [0.01] * 299
-    assert len(list(surviving_rates(finished(*CUT, *UNDO)))) == 499
+    assert len(list(Lineage(finished(*CUT, *UNDO)).rates())) == 499
 
 
 def test_a_schedule_is_filled_in_between_logged_steps_and_across_a_resume():
     rows = [Metrics(step=s, lr=s / 10) for s in (0, 4, 8)] + [Metrics(step=6, lr=0.0, segment=1)]
     (run,) = Segments.of([*rows, at(7, "rollback", evidence={"to_step": 1})]).by_run()
-    assert list(surviving_rates(run)) == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.2, 0])
+    assert list(Lineage(run).rates()) == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.2, 0])
 
 
 def test_a_fault_is_repeated_once():
