@@ -15,9 +15,10 @@ from autoguard.cli import export
 from autoguard.cli.timeline import Selection, Timeline
 from autoguard.diagnose import guide
 from autoguard.record.format import InputError
-from autoguard.record.reader import Record, find_logs, follow_records, read_records, to_decision
+from autoguard.record.reader import Record, find_logs, follow_records, read_records, typed
 from autoguard.record.segments import Segments
 from autoguard.record.text import count, printable
+from autoguard.record.types import Decision
 from autoguard.record.verdict import NOTHING_RECORDED, judge
 from autoguard.report import write_report
 
@@ -33,12 +34,7 @@ CAVEAT = (
     "It says what the log shows, and what the live guard would have tried first."
 )
 
-_COLUMNS = {
-    "step": "step",
-    "loss": "loss",
-    "grad_norm": "gradient norm",
-    "lr": "learning rate",
-}
+_COLUMNS = {"step": "step", "loss": "loss", "grad_norm": "gradient norm", "lr": "learning rate"}
 
 
 def add_commands(subparsers: Any) -> None:
@@ -104,8 +100,8 @@ def _log(args: argparse.Namespace) -> int:
             continue
         segments.add(record)
         listed = (args.json or args.csv) and record["kind"] == "decision"
-        if listed and to_decision(record) in selection:
-            print_decision(to_decision(record))
+        if listed and (decision := typed(Decision, record)) in selection:
+            print_decision(decision)
     if timeline:
         timeline.print_rest()
     if (runs := segments.by_run()) and args.print_run:
@@ -137,12 +133,10 @@ def _until_the_run_ends(records: Iterable[Record | None]) -> Iterator[Record | N
 
 
 def _actions(text: str) -> list[str]:
-    """Read `skip` or `skip,rollback`."""
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _steps(text: str) -> range:
-    """Read `N`, `FIRST:LAST`, `FIRST:` or `:LAST`. Both ends are included."""
     match = re.fullmatch(r"(\d*)([:-]?)(\d*)", text.strip())
     if match is None or not (match[1] or match[3]) or text.strip().startswith("-"):
         raise argparse.ArgumentTypeError(f"{text!r} is not like 400, 400:500, 400: or :500")
@@ -288,10 +282,7 @@ def _add_explain(subparsers: Any) -> None:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    try:
-        print("\n".join(guide.causes()) if args.cause is None else guide.section_text(args.cause))
-    except ValueError as error:
-        raise InputError(str(error)) from error
+    print("\n".join(guide.causes()) if args.cause is None else guide.section_text(args.cause))
     return 0
 
 

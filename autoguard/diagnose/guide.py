@@ -7,6 +7,8 @@ import re
 from difflib import get_close_matches
 from importlib.resources import files
 
+from autoguard.record.format import InputError
+
 PAGE = "docs/my-loss-is-nan.md"
 SECTION = re.compile(r"^### ([^\n]+)\n(.*?)(?=^###? |\Z)", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\[([^\]]+)\]\(#([\w-]+)\)")
@@ -18,16 +20,12 @@ def causes() -> list[str]:
 
 
 def section_text(cause: str) -> str:
-    """The section on a cause, for a terminal. Case, hyphens and spaces in `cause` do not matter.
-
-    Raises:
-        ValueError: If there is no such cause. The message lists those that there are.
-    """
+    """For a terminal. Case, hyphens and spaces in `cause` do not matter."""
     sections = _sections()
     if (name := _as_cause(cause)) not in sections:
         close = get_close_matches(name, sections, n=1)
         hint = f"did you mean {close[0]}? " if close else ""
-        raise ValueError(f"unknown cause {cause!r}: {hint}The causes are {', '.join(sections)}")
+        raise InputError(f"unknown cause {cause!r}: {hint}The causes are {', '.join(sections)}")
     return LINK.sub(lambda link: command(_as_cause(link[2])), sections[name])
 
 

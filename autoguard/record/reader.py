@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from autoguard.record.format import (
     DEFAULT_NAME,
@@ -22,14 +22,12 @@ from autoguard.record.format import (
 from autoguard.record.types import Decision, Metrics
 
 Record = dict[str, Any]
+T = TypeVar("T", Decision, Metrics)
 
 SEARCH_DEPTH = 3  # folders; reaches logs/experiment/version_0 without walking a data set
 NAMES_SHOWN = 5  # logs that an error lists
 POLL_SECONDS = 0.2  # feels immediate, and costs nothing
 POLLS_PER_SEARCH = 25  # a search for the next folder of a resumed run is slow on a shared disk
-
-_DECISION_FIELDS = [field.name for field in dataclasses.fields(Decision)]
-_METRICS_FIELDS = [field.name for field in dataclasses.fields(Metrics)]
 
 _TEXT = ("text", (str,))
 _WHOLE = ("a whole number", (int,))
@@ -81,7 +79,7 @@ def read_log(path: str | os.PathLike[str]) -> list[Decision]:
         LogError: The log is missing, empty, damaged, or from a newer release. A last line
             that was cut off is not an error, and is left out.
     """
-    return [to_decision(record) for record in read_records(path) if record["kind"] == "decision"]
+    return [typed(Decision, each) for each in read_records(path) if each["kind"] == "decision"]
 
 
 def read_metrics(path: str | os.PathLike[str]) -> list[Metrics]:
@@ -89,9 +87,9 @@ def read_metrics(path: str | os.PathLike[str]) -> list[Metrics]:
 
     Takes the same paths and raises the same errors as `read_log`.
     """
-    return sort_metrics(
-        to_metrics(record) for record in read_records(path) if record["kind"] == "metrics"
-    )
+    metrics = (typed(Metrics, each) for each in read_records(path) if each["kind"] == "metrics")
+    runs: dict[str, int] = {}  # in order of appearance
+    return sorted(metrics, key=lambda m: (runs.setdefault(m.run_id, len(runs)), m.segment, m.step))
 
 
 def read_records(path: str | os.PathLike[str], run_id: str | None = None) -> Iterator[Record]:
@@ -240,24 +238,10 @@ def _follow(log: Path) -> Iterator[Record | None]:
                 raise LogError(f"{log}: the log was replaced while it was being followed")
 
 
-def to_decision(record: Record) -> Decision:
-    """Build a `Decision` from a record, leaving out the fields of later releases."""
-    return Decision(**_known(record, _DECISION_FIELDS))
-
-
-def to_metrics(record: Record) -> Metrics:
-    """Build a `Metrics` from a record, leaving out the fields of later releases."""
-    return Metrics(**_known(record, _METRICS_FIELDS))
-
-
-def sort_metrics(metrics: Iterable[Metrics]) -> list[Metrics]:
-    """Sort by run (in order of appearance), segment and step."""
-    runs: dict[str, int] = {}
-    return sorted(metrics, key=lambda m: (runs.setdefault(m.run_id, len(runs)), m.segment, m.step))
-
-
-def _known(record: Record, names: list[str]) -> dict[str, Any]:
-    return {name: record[name] for name in names if record.get(name) is not None}
+def typed(kind: type[T], record: Record) -> T:
+    """Build a `Decision` or `Metrics` from a record, leaving out the fields of later releases."""
+    names = (field.name for field in dataclasses.fields(kind))
+    return kind(**{name: record[name] for name in names if record.get(name) is not None})
 
 
 class LineParser:
@@ -274,8 +258,9 @@ class LineParser:
     def parse(self, line: bytes) -> Record | None:
         """Return the line's record, or None for a blank or cut line."""
         self._line += 1
-        if self._line == 1:
-            self._refuse_foreign_file(line)
+        for magic, explanation in _FOREIGN_FILES.items():
+            if self._line == 1 and line.startswith(magic):
+                raise LogError(f"{self._path}: cannot be read as a log: {explanation}")
         # After a power cut, some file systems fill the lost end of a file with zeros.
         line = line.removeprefix(codecs.BOM_UTF8).lstrip(b"\0")
         if not line.strip():
@@ -331,11 +316,6 @@ class LineParser:
             value = record.get(name)
             if value is not None and type(value) not in types:
                 self._fail(f'the log is damaged: "{name}" should be {expected}, not {value!r:.40}')
-
-    def _refuse_foreign_file(self, line: bytes) -> None:
-        for magic, explanation in _FOREIGN_FILES.items():
-            if line.startswith(magic):
-                raise LogError(f"{self._path}: cannot be read as a log: {explanation}")
 
     def _fail_broken(self, line: int) -> NoReturn:
         if self._records:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autoguard.record.reader import Record, to_decision, to_metrics
+from autoguard.record.reader import Record, typed
 from autoguard.record.types import Decision, Metrics
 
 
@@ -73,9 +73,9 @@ class Segments:
             return
         segment = self._get(record.get("run_id") or "", record.get("segment") or 0)
         if kind == "metrics":
-            segment.add(to_metrics(record))
+            segment.add(typed(Metrics, record))
         elif kind == "decision":
-            segment.add(to_decision(record))
+            segment.add(typed(Decision, record))
         elif kind == "summary":
             segment.summary = record
         else:
@@ -85,7 +85,6 @@ class Segments:
                 segment.first_step = min(segment.first_step, record["step"])
 
     def by_run(self) -> list[list[Segment]]:
-        """Return each run's segments in order."""
         runs: dict[str, list[Segment]] = {}
         for segment in self._segments.values():
             runs.setdefault(segment.run_id, []).append(segment)

@@ -14,6 +14,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,6 @@ class LogWriter:
 
     @property
     def path(self) -> Path:
-        """The file that is written."""
         return self._target / DEFAULT_NAME if os.path.isdir(self._target) else self._target
 
     def write(self, kind: str, fields: Mapping[str, Any]) -> None:
@@ -118,71 +118,63 @@ class LogWriter:
         return {**self.__dict__, "_file": None}
 
 
+@dataclass
+class _Budget:
+    """The names are those of a checkpoint."""
+
+    seen: int = 0  # rows added, in all segments of the run
+    regular: int = 0  # rows written because their turn came
+    next_regular: int = 1  # the value of `seen` at the next such turn
+    credit: int = MAX_CREDIT  # rows that incidents may still use
+    credited_at: int = 0  # the value of `seen` up to which credit was paid
+    following: int = 0  # rows still to write after the last decision
+
+
 class MetricsThinner:
     """Passes some rows on to `emit`: each at most once, not always in step order."""
 
     def __init__(self, emit: Callable[[Row], None]) -> None:
-        self._emit = emit
+        self._emit, self._budget = emit, _Budget()
         self._unwritten: deque[Row] = deque(maxlen=CONTEXT)
-        self._seen = 0  # rows added, in all segments of the run
-        self._regular = 0  # rows written because their turn came
-        self._next_regular = 1  # the value of `_seen` at the next such turn
-        self._credit = MAX_CREDIT  # rows that incidents may still use
-        self._credited_at = 0  # the value of `_seen` up to which credit was paid
-        self._following = 0  # rows still to write after the last decision
 
     def add(self, row: Row) -> None:
         """A step that overflowed is kept too: nothing else tells that it made no update."""
-        self._seen += 1
-        overflowed = not math.isfinite(row[2] or 0.0)
-        if self._seen >= self._next_regular:
-            self._regular += 1
-            self._next_regular += min(1 << (self._regular // ROWS_PER_STRIDE), MAX_STRIDE)
+        budget, overflowed = self._budget, not math.isfinite(row[2] or 0.0)
+        budget.seen += 1
+        if budget.seen >= budget.next_regular:
+            budget.regular += 1
+            budget.next_regular += min(1 << (budget.regular // ROWS_PER_STRIDE), MAX_STRIDE)
             self._emit(row)
-        elif (self._following or overflowed) and self._credit:
-            self._credit -= 1
+        elif (budget.following or overflowed) and budget.credit:
+            budget.credit -= 1
             self._emit(row)
         else:
             self._unwritten.append(row)
-        if self._following:
-            self._following -= 1
+        if budget.following:
+            budget.following -= 1
 
     def incident(self) -> None:
         """Write the recent rows and the next ones. Call it before `add` for the same step."""
-        earned = (self._seen - self._credited_at) // STEPS_PER_CREDIT
-        self._credited_at += earned * STEPS_PER_CREDIT
-        self._credit = min(self._credit + earned, MAX_CREDIT)
+        budget = self._budget
+        earned = (budget.seen - budget.credited_at) // STEPS_PER_CREDIT
+        budget.credited_at += earned * STEPS_PER_CREDIT
+        budget.credit = min(budget.credit + earned, MAX_CREDIT)
         # When credit is short, half is kept for the decision's own step and those after it.
-        count = min(len(self._unwritten), self._credit // 2)
-        self._credit -= count
-        for row in list(self._unwritten)[len(self._unwritten) - count :]:
-            self._emit(row)
-        self._unwritten.clear()
-        self._following = CONTEXT + 1
+        count = min(len(self._unwritten), budget.credit // 2)
+        budget.credit -= count
+        budget.following = CONTEXT + 1
+        self.flush(count)
 
-    def flush(self) -> None:
-        """Write the last rows, so that the log shows how the run ended."""
-        for row in list(self._unwritten)[-LAST_ROWS:]:
+    def flush(self, count: int = LAST_ROWS) -> None:
+        """Write the last rows that are waiting, and forget the rest."""
+        for row in list(self._unwritten)[max(len(self._unwritten) - count, 0) :]:
             self._emit(row)
         self._unwritten.clear()
 
     def state_dict(self) -> dict[str, int]:
-        """Return the budget, for a checkpoint. Rows that wait in memory are not part of it."""
-        return {
-            "seen": self._seen,
-            "regular": self._regular,
-            "next_regular": self._next_regular,
-            "credit": self._credit,
-            "credited_at": self._credited_at,
-            "following": self._following,
-        }
+        """Rows that wait in memory are not part of it."""
+        return asdict(self._budget)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on with a saved budget."""
-        self._seen = state["seen"]
-        self._regular = state["regular"]
-        self._next_regular = state["next_regular"]
-        self._credit = state["credit"]
-        self._credited_at = state["credited_at"]
-        self._following = state["following"]
+        self._budget = _Budget(**{name: state[name] for name in vars(self._budget)})
         self._unwritten.clear()

@@ -14,7 +14,6 @@ from autoguard.record import evidence
 from autoguard.record.advice import advise
 from autoguard.record.incidents import CALM_STEPS, Incident, find_incidents
 from autoguard.record.lineage import discarded_stretches
-from autoguard.record.reader import sort_metrics
 from autoguard.record.segments import Segment
 from autoguard.record.text import number, printable
 from autoguard.record.types import Decision, Metrics
@@ -49,30 +48,25 @@ def render_page(title: str, runs: Sequence[Sequence[Segment]], note: str | None)
 
 
 def _run_view(run: Sequence[Segment]) -> dict[str, Any]:
-    metrics = sort_metrics(row for segment in run for row in segment.rows)
+    metrics = [row for segment in run for row in sorted(segment.rows, key=lambda row: row.step)]
     decisions = [decision for segment in run for decision in segment.decisions]
     incidents = find_incidents(run)
     stops = [decision for decision in run[-1].decisions if decision.action == "stop"]
     stretches = [stretch for segment in run for stretch in discarded_stretches(segment.decisions)]
+    measured = (value for row in metrics for value in (row.loss, row.grad_norm))
     return {
         "id": run[0].run_id,
         "verdict": judge(run),
         "facts": _facts(run, incidents, metrics),
         "diagnosis": evidence.diagnosis_rows(stops[0]) if stops else [],
         "advice": [note for note in advise(run).notes if note[0] != "Warning"],  # in the verdict
-        "notices": [decision for decision in decisions if evidence.is_notice(decision)][
-            :MAX_DECISIONS
-        ],
+        "notices": list(filter(evidence.is_notice, decisions))[:MAX_DECISIONS],
         "figure": build_figure(run, metrics),
         "key": {
             "discarded": any(not stretch.restored for stretch in stretches),
             "restored": any(stretch.restored for stretch in stretches),
             "clip": any(row.clip_norm is not None for row in metrics),
-            "non_finite": any(
-                not math.isfinite(value or 0)
-                for row in metrics
-                for value in (row.loss, row.grad_norm)
-            ),
+            "non_finite": not all(math.isfinite(value or 0) for value in measured),
             "resumed": len(run) > 1,
         },
         "marks_thinned": max(Counter(d.action for d in decisions).values(), default=0) > MAX_MARKS,
