@@ -224,9 +224,8 @@ def _replay(args: argparse.Namespace) -> int:
     _print(remarks, *account, "")
 
     config = GuardConfig(sensitivity=args.sensitivity)
-    decisions, metrics = replay(
-        history.points, config, with_metrics=bool(args.output or not args.json)
-    )
+    with_metrics = bool(args.output or not args.json)
+    decisions, metrics = replay(history.points, config, with_metrics=with_metrics)
     segments = Segments.of([*metrics, *decisions])
     if args.json:
         for decision in decisions:

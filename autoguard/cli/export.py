@@ -32,13 +32,9 @@ def print_csv_header() -> None:
 
 def print_csv(decision: Decision) -> None:
     """Print one row, with the whole evidence as JSON in its last cell."""
-    _print_cells(
-        [
-            *(getattr(decision, name) for name in _FIELDS),
-            *(measure(decision, name) for name in _MEASURES),
-            json.dumps(to_strict(decision.evidence)),
-        ]
-    )
+    fields = [getattr(decision, name) for name in _FIELDS]
+    measures = [measure(decision, name) for name in _MEASURES]
+    _print_cells([*fields, *measures, json.dumps(to_strict(decision.evidence))])
 
 
 def print_advice(run: Sequence[Segment]) -> None:

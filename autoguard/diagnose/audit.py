@@ -69,9 +69,8 @@ class Audit:
             return Fault(cause, self._state.names().get(id(param)), details)
         for name, buffer in self._buffers():
             if buffer.isnan().any():
-                return Fault(
-                    cause.replace("optimizer_update", "stored_state"), name, {"kind": "buffer"}
-                )
+                cause = "stored_state" if cause == "optimizer_update" else cause  # it writes none
+                return Fault(cause, name, {"kind": "buffer"})
         return None
 
     def find_at_start(self) -> Fault | None:

@@ -51,7 +51,7 @@ class Calls:
         self.arguments.append({"args": args, "kwargs": kwargs})
         self._modules.append(module)
         while len(self.arguments) > 1 and (
-            len(self.arguments) > MAX_CALLS or _size(self.arguments) > self._max_bytes
+            len(self.arguments) > MAX_CALLS or bytes_in(self.arguments) > self._max_bytes
         ):
             del self.arguments[0], self._modules[0]
 
@@ -103,12 +103,12 @@ def copy_offender(batches: list[Any], max_bytes: float) -> Any:
     """The micro-batch that holds NaN, or else all of the step's. None if that is too large."""
     spoilt = [b for b in batches if any(bad_rows(*pair) for pair in named_tensors(b, ""))]
     batches = spoilt[:1] or batches
-    if not 0 < _size(batches) <= max_bytes:
+    if not 0 < bytes_in(batches) <= max_bytes:
         return None
     return _to_host(batches[0] if len(batches) == 1 else batches)
 
 
-def _size(value: Any) -> int:
+def bytes_in(value: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 

@@ -29,12 +29,7 @@ from autoguard.measure.shards import is_dense_float, is_sharded, local
 from autoguard.predict.observation import Observation
 
 Remedy = Literal["none", "restore_buffers", "stop"]
-
-BUFFER_REMEDIES: dict[str, Remedy] = {
-    "protect": "restore_buffers",
-    "stop": "stop",
-    "observe": "none",
-}
+BUFFER_REMEDIES: dict[str, Remedy] = {"protect": "restore_buffers", "stop": "stop"}  # by mode
 
 HUGE = 1e12  # no choice of units needs more; stiffness in pascals is 2e11
 OUTLYING = 1e8  # times the tensor's median size, or times 1 if that is larger
@@ -59,10 +54,7 @@ class Alert(NamedTuple):
 
     @property
     def evidence(self) -> dict[str, Any]:
-        return {
-            **self.fault.details,
-            **({"module": self.fault.module} if self.fault.module else {}),
-        }
+        return self.fault.details | ({"module": self.fault.module} if self.fault.module else {})
 
 
 class Checks:
@@ -122,7 +114,7 @@ class Checks:
             return  # the step is skipped, which puts the buffers back
         find_spoilt = partial(self._buffers.find, self._mode == "protect")
         if reading.state_suspect and (fault := agree_on(find_spoilt, ranks)):
-            self.alerts.append(Alert(fault, BUFFER_REMEDIES[self._mode]))
+            self.alerts.append(Alert(fault, BUFFER_REMEDIES.get(self._mode, "none")))
         if loss is not None and math.isfinite(loss):
             self._falls[index].note(loss, norm)
             self.report(self._falls[index].fault)
@@ -139,10 +131,6 @@ class Checks:
     def note_floorless(self, fault: Fault) -> None:
         self._floorless = fault
         self.report(fault)
-
-    def take_alerts(self) -> list[Alert]:
-        alerts, self.alerts = self.alerts, []
-        return alerts
 
     def standing_fault(self) -> Fault | None:
         faults = [self._huge if self._steps <= HUGE_BLAMED_FOR else None, self._floorless]
@@ -286,8 +274,7 @@ class ClearingCheck:
             return
         # Unlike a hook on the parameter, this one does not run under `torch.autograd.grad`.
         with torch.enable_grad():
-            node = param.expand_as(param).grad_fn.next_functions[0][0]  # type: ignore[union-attr]
-        assert node is not None
+            node = torch.autograd.graph.get_gradient_edge(param).node
         self._hook = node, node.register_prehook(self._before_accumulating)
         self._look_began, self._piled = self._updates, 0
 

@@ -22,7 +22,7 @@ from torch.distributions import Distribution, constraints
 
 from autoguard.diagnose.batch import named_tensors
 from autoguard.diagnose.diagnosis import Fault, TrainingDiverged
-from autoguard.diagnose.probe import hookable
+from autoguard.diagnose.hooks import hookable
 from autoguard.measure.gradients import values_of
 
 # A check of values raises one of these, or a bare Exception.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from autoguard.diagnose import guide
 from autoguard.diagnose.diagnosis import Diagnosis, Fault
+from autoguard.record.text import capital, plain
 
 NO_RATE = "A lower learning rate will not help."
 SHIFT = "Use torch.softmax, log_softmax or logsumexp, or subtract the maximum before exp()."
@@ -121,11 +122,10 @@ HELD = {
 def explain(fault: Fault, situation: str, tried: list[str]) -> Diagnosis:
     """`situation` is the policy's account of why it gave up."""
     words = _words(fault)
-    opening = f"{situation[0].upper()}{situation[1:]}."
     rank = f"This was on rank {fault.details['rank']}." if "rank" in fault.details else ""
     return Diagnosis(
         cause=fault.cause,
-        seen=" ".join(filter(None, (opening, words.seen.strip(), rank))),
+        seen=" ".join(filter(None, (f"{capital(situation)}.", words.seen.strip(), rank))),
         suspected=words.suspected,
         tried=tried,
         advice=words.advice,
@@ -155,7 +155,7 @@ def section(cause: str) -> str:
 
 def _rows(d: Details) -> str:
     more = d["row_count"] - len(d["rows"])
-    rows = ", ".join(map(str, d["rows"])) + (f" and {more} more" if more else "")
+    rows = plain(d["rows"]) + (f" and {more} more" if more else "")
     return f"{'row' if d['row_count'] == 1 else 'rows'} {rows}"
 
 
@@ -563,12 +563,9 @@ def _exp_overflow(d: Details) -> str:
 def _dropped(d: Details) -> str:
     if not d.get("steps"):
         return ""
-    text = f"{d['share']:.0%} of recent batches were dropped, last at steps {_list(d['steps'])}"
-    return f"{text} (batches {_list(d['batches'])})." if d.get("batches") else f"{text}."
-
-
-def _list(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[-10:]))
+    steps, batches = (plain(d.get(key, [])[-10:]) for key in ("steps", "batches"))
+    text = f"{d['share']:.0%} of recent batches were dropped, last at steps {steps}"
+    return f"{text} (batches {batches})." if batches else f"{text}."
 
 
 WORDS: dict[str, Callable[[str | None, Details], Words]] = {

@@ -18,12 +18,13 @@ from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
 from autoguard.diagnose import origin
 from autoguard.diagnose.audit import Audit, non_finite
-from autoguard.diagnose.batch import Calls, bad_rows, copy_offender, named_tensors
+from autoguard.diagnose.batch import Calls, bad_rows, bytes_in, copy_offender, named_tensors
 from autoguard.diagnose.checks import Alert, Checks
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.exceptions import CHECKS, NEVER, numerical_fault
 from autoguard.diagnose.origin import agree, agree_on
 from autoguard.diagnose.probe import Probe, Trace
+from autoguard.diagnose.ranges import tensors_in
 from autoguard.measure import gradients
 from autoguard.measure.meter import Reading
 from autoguard.measure.ranks import Ranks
@@ -107,7 +108,8 @@ class Inspector:
                 self._look_at_falling_loss(seen.optimizer, ranks)
             elif self.nan_loss is None:
                 self._look_at_harmless_loss(ranks)
-        return self._checks.take_alerts()
+        alerts, self._checks.alerts = self._checks.alerts, []
+        return alerts
 
     def after_update(self, index: int, params: Sequence[Tensor]) -> None:
         """What it finds is among the alerts of the next `check`."""
@@ -213,12 +215,10 @@ class Inspector:
         """No earlier micro-batch stays on an accelerator. After trouble it moves to the host."""
         if not (batches := self.batches):
             return
-        limit = self._max_bytes
-        tensors = [tensor for _, tensor in named_tensors(batches[-1], "")]
-        if not all(tensor.is_cpu for tensor in tensors):
+        limit, size = self._max_bytes, bytes_in(batches[-1])
+        if not all(tensor.is_cpu for tensor in tensors_in(batches[-1])):
             suspect = self.armed or self._config.mode == "stop"
             batches[-1] = copy_offender(batches[-1:], limit) if suspect else None
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
             del batches[0]
 
@@ -300,15 +300,14 @@ class Inspector:
 
     def _watch(self, fault: Fault | None) -> None:
         """Prepares to see more of the fault, if it comes back."""
-        located = fault is not None and _is_located(fault)
+        cause, located = fault and fault.cause, fault is not None and _is_located(fault)
         if located:
-            self._watches = iter(())
-        self.probe.traces_backward = fault is not None and fault.cause == "backward"
-        if located and fault and fault.cause != "bad_input":
+            self._watches, self._armed_for = iter(()), 0
+        self.probe.traces_backward = cause == "backward"
+        if located and cause != "bad_input":
             self._calls.unwatch()
         elif not self.batches:
             self._watch_calls()
-        self._armed_for = 0 if located else self._armed_for
         self._arm(next(self._watches, ARMED_STEPS))
 
     def _watch_calls(self) -> None:

@@ -16,8 +16,10 @@ BUMP = 6.0  # batch noises, which no two batches in a row reach by chance
 
 
 class PaceCheck:
-    """Attributes:
-    first_losses: Set it to a list to have the start of an optimizer with no state judged.
+    """Finds a rate that stays at zero, one that is far too high, and a start that does harm.
+
+    Attributes:
+        first_losses: Set it to a list to have the start of an optimizer with no state judged.
     """
 
     def __init__(self) -> None:

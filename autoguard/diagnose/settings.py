@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from torch.optim import Optimizer
+
 from autoguard.act.state import TrainingState, members_of, state_of
 from autoguard.diagnose.audit import Audit, is_absurd
 from autoguard.diagnose.explain import section
@@ -13,12 +15,13 @@ Notice = tuple[str, str]  # a warning's reason and message
 LARGEST_FACTOR = 100.0
 
 
+def largest_rate(optimizer: Optimizer, key: str = "lr") -> float:
+    return max(float(group.get(key) or 0.0) for group in optimizer.param_groups)
+
+
 def check_settings(state: TrainingState, audit: Audit) -> Iterator[Notice]:
     for optimizer in state.optimizers:
-        now, initial = (
-            max(float(group.get(key) or 0) for group in optimizer.param_groups)
-            for key in ("lr", "initial_lr")
-        )
+        now, initial = largest_rate(optimizer), largest_rate(optimizer, "initial_lr")
         rate = initial if is_absurd(initial / LARGEST_FACTOR, optimizer) else now
         if is_absurd(rate, optimizer):
             yield (

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from autoguard.act.state import TrainingState
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.ranges import dtype_name
+from autoguard.diagnose.settings import largest_rate
 from autoguard.measure import gradients
 from autoguard.measure.fingerprint import Fingerprint, sample_of
 from autoguard.measure.gradients import parameters_of
@@ -164,10 +165,10 @@ class RoundingCheck:
         if share is None:
             return None
         self._lost_windows += 1
-        self._done = share < LOST_SHARE or self._lost_windows == ROUNDING_WINDOWS
-        if self._done:
-            self._sample = []
-        if not self._done or share < LOST_SHARE:
+        if share >= LOST_SHARE and self._lost_windows < ROUNDING_WINDOWS:
+            return None
+        self._done, self._sample = True, []
+        if share < LOST_SHARE:
             return None
         details = {"share": share, "steps": ROUNDING_STEPS, "lr": self._rate}
         return Fault("lost_updates", None, {**details, "dtype": dtype_name(halves[0].dtype)})
@@ -207,11 +208,8 @@ def _pushed(param: Tensor) -> Tensor | None:
 
 def _rate_near_peak(optimizer: Optimizer) -> float:
     """The largest rate, or zero where a schedule holds it low on purpose."""
-    rate, peak = (
-        max(float(group.get(key) or 0.0) for group in optimizer.param_groups)
-        for key in ("lr", "initial_lr")
-    )
-    return rate if rate >= PEAK_SHARE * peak else 0.0
+    rate = largest_rate(optimizer)
+    return rate if rate >= PEAK_SHARE * largest_rate(optimizer, "initial_lr") else 0.0
 
 
 def _compensates(optimizer: Optimizer) -> bool:
