@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
-from statistics import median, median_low
+from statistics import median, median_low, quantiles
 
 from autoguard.record.text import number
 from autoguard.record.types import Metrics
@@ -14,6 +14,7 @@ LEVEL_ROWS = 20  # logged steps whose median is the level of the loss, whatever 
 DEAD_ROWS = 3  # last logged losses; one or two that are not finite may be bad batches
 OPENING_ROWS = 3  # first logged losses; their median is where the run began
 NOISE_MULTIPLE = 2  # of the usual change between rows; the level wanders less than this
+MEDIAN_OF_QUARTILE = 0.586  # for normal noise, the median change as a share of the upper quartile
 RUN_SETBACK = 0.2  # of the loss's scale; the lowest of many levels is a lucky one, so this is wide
 
 
@@ -28,9 +29,18 @@ class LossCurve:
 
     @cached_property
     def noise(self) -> float:
-        """The usual change from one row to the next."""
-        changes = (abs(after - before) for before, after in pairwise(self._losses))
-        return median(list(filter(math.isfinite, changes)) or [0.0])
+        """The usual change from one row to the next.
+
+        Where batches are of two kinds, most changes stay within one, and yet a median can leap the
+        gap. The upper quartile shows that gap, in both halves of a run; a blow-up fills only one.
+        """
+        steps = (abs(after - before) for before, after in pairwise(self._losses))
+        changes = list(filter(math.isfinite, steps)) or [0.0]
+        if len(changes) < 2 * LEVEL_ROWS:
+            return median(changes)
+        halves = changes[: len(changes) // 2], changes[len(changes) // 2 :]
+        quartile = min(quantiles(half, n=4)[-1] for half in halves)
+        return max(median(changes), MEDIAN_OF_QUARTILE * quartile)
 
     @property
     def is_dead(self) -> bool:

@@ -30,6 +30,7 @@ MAX_STRIDE = 128  # steps; keeps the chart of a long run alive
 CONTEXT = 100  # rows on each side of a decision; enough to show the onset and the recovery
 MAX_CREDIT = 20_000  # rows that a burst of incidents may use: 100 of them with full context
 STEPS_PER_CREDIT = 40  # steps that earn one more such row
+GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly between whole numbers, and never repeat
 LAST_ROWS = 20  # rows that close a segment; enough to tell the level at which the loss ended
 
 
@@ -143,7 +144,7 @@ class MetricsThinner:
         budget.seen += 1
         if budget.seen >= budget.next_regular:
             budget.regular += 1
-            budget.next_regular += min(1 << (budget.regular // ROWS_PER_STRIDE), MAX_STRIDE)
+            budget.next_regular += _gap_after(budget.regular)
             self._emit(row)
         elif (budget.following or overflowed) and budget.credit:
             budget.credit -= 1
@@ -178,3 +179,9 @@ class MetricsThinner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._budget = _Budget(**{name: state[name] for name in vars(self._budget)})
         self._unwritten.clear()
+
+
+def _gap_after(rows: int) -> int:
+    """Uneven, or data that comes in a fixed order would show the same few batches for ever."""
+    stride = min(1 << (rows // ROWS_PER_STRIDE), MAX_STRIDE)
+    return stride + round(stride * (rows * GOLDEN % 1 - 0.5))

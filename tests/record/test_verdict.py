@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 
@@ -117,4 +118,12 @@ def test_a_resume_replaces_the_steps_from_its_start_even_if_they_are_not_logged(
 def test_an_observer_has_rescued_nothing(mode, status):
     run = finished(notice(50, "non_finite_buffer"))
     run[0].config = {"mode": mode}
+    assert judge(run).status == status
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("rise", "status"), [(0, "clean"), (5, "troubled")])
+def test_a_median_that_leaps_between_two_kinds_of_batch_is_no_setback(seed, rise, status):
+    draw, loss = random.Random(seed), raised(rise, 500)
+    run = finished(loss=lambda step: loss(step) + 1.5 * (draw.random() < 0.7), noise=0.02)
     assert judge(run).status == status

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import warnings
+from collections import Counter
 
 import pytest
 
@@ -135,6 +136,12 @@ def test_a_long_run_is_thinned_but_full_around_incidents_and_keeps_its_end():
     assert len(set(steps)) == len(steps) < 7000
     assert set(range(30_000 - CONTEXT, 30_051 + CONTEXT)) <= set(steps)
     assert steps[-1] == 50_000
+
+
+@pytest.mark.parametrize("epoch", [2, 3, 8, 16])
+def test_thinning_favours_no_batch_of_an_epoch(epoch):
+    batches = Counter(step % epoch for step in logged_steps(30_000) if step > 16_000)
+    assert len(batches) == epoch and max(batches.values()) < 2 * min(batches.values())
 
 
 def test_a_million_troubled_steps_stay_under_20_mb():
