@@ -114,16 +114,13 @@ def test_control_characters_never_reach_the_terminal(log, tmp_path, style):
 
 
 def test_a_stop_shows_its_diagnosis(log, tmp_path):
-    diagnosis = {
-        "cause": "bad_input",
-        "docs": "page",
-        "tried": ["a skip", "a rollback"],
-        "module": None,
-    }
+    diagnosis = {"cause": "bad_input", "docs": "page", "tried": ["a", "b"], "module": None}
+    diagnosis["details"] = {"batches": [], "rank": 0, "steps": [4, 5], "name": None}
     write_decision(tmp_path, action="stop", evidence={"diagnosis": diagnosis})
     text = log(tmp_path)
     assert "`autoguard explain bad_input`" in text
-    assert "bad_input" in text and "a skip; a rollback" in text and "None" not in text
+    assert "a; b" in text and "None" not in text
+    assert "Details:   rank = 0; steps = 4, 5\n" in text
 
 
 def test_a_killed_healthy_run_says_both(log, tmp_path):
@@ -215,12 +212,6 @@ def test_a_skip_leads_to_its_batch(log, tmp_path):
     evidence = {"origin": "bad_input", "module": None, "input": "x", "rows": [3, 5]}
     write_decision(tmp_path, epoch=2, batch=0, evidence=evidence)
     assert "m [epoch 2, batch 0; origin bad_input, in x, rows 3, 5]" in log(tmp_path)
-
-
-def test_empty_details_are_left_out(log, tmp_path):
-    details = {"batches": [], "rank": 0, "steps": [4, 5], "name": None}
-    write_decision(tmp_path, action="stop", evidence={"diagnosis": {"details": details}})
-    assert "Details:   rank = 0; steps = 4, 5\n" in log(tmp_path)
 
 
 def test_explain_prints_a_section_of_the_guide(capsys):

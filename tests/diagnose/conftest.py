@@ -6,7 +6,6 @@ from tests.diagnose.jobs import ENTRIES
 
 @pytest.fixture(autouse=True)
 def _repeatable():
-    torch.set_num_threads(1)
     torch.manual_seed(0)
 
 

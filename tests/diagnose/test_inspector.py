@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged
+from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, upstream
+from autoguard.diagnose.probe import Tracer
 from tests.diagnose.jobs import Job, classify, has_hooks, mlp, named, points, stop, train
 
 ONSET = 36
@@ -172,9 +173,6 @@ def test_stop_mode_without_a_replay_says_how_to_learn_more(tmp_path):
 
 
 def test_a_tracer_that_another_guard_left_behind_makes_way():
-    from autoguard import upstream
-    from autoguard.diagnose.probe import Tracer
-
     Tracer().start(may_nest=False)
     own = Tracer()
     assert own.start(may_nest=False) is not None

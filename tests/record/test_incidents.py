@@ -4,12 +4,8 @@ import pytest
 
 from autoguard.record.incidents import CALM_STEPS, find_incidents
 from autoguard.record.segments import Segments
-from autoguard.record.types import Decision, Metrics
-
-
-def at(step, action, *, applied=True, segment=0, reason="r", **evidence):
-    fields = {"applied": applied, "segment": segment, "evidence": evidence}
-    return Decision(step=step, action=action, reason=reason, message="m", **fields)
+from autoguard.record.types import Metrics
+from tests.record.runs import at, notice
 
 
 def incidents(*decisions, last_step=1000):
@@ -17,12 +13,14 @@ def incidents(*decisions, last_step=1000):
     return find_incidents(run)
 
 
-ROLLBACK = at(100, "rollback", to_step=60, discarded_steps=40)
+ROLLBACK = at(100, "rollback", evidence={"to_step": 60, "discarded_steps": 40})
+AGAIN = at(111, "rollback", evidence={"to_step": 60})
+UNDO = at(132, "undo_rollback", evidence={"restored_steps": 40})
 
 
 def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
     found = incidents(
-        at(0, "warn", notice=True),
+        notice(0, "r"),
         at(10, "skip"),
         at(10 + CALM_STEPS, "skip"),
         at(11 + 2 * CALM_STEPS, "clip"),
@@ -39,20 +37,12 @@ def test_calm_or_a_resume_ends_an_incident_and_remarks_are_none():
         ([at(5, "skip"), at(6, "skip")], "settled", 2),
         ([at(990, "skip")], "open", 1),
         ([at(99, "skip"), ROLLBACK], "settled", 41),
-        (
-            [
-                ROLLBACK,
-                at(111, "rollback", to_step=60),
-                at(132, "undo_rollback", restored_steps=40),
-            ],
-            "undone",
-            33,
-        ),
+        ([ROLLBACK, AGAIN, UNDO], "undone", 33),
         ([ROLLBACK, at(160, "warn"), at(281, "undo_rollback")], "undone", 182),
         ([at(99, "skip"), at(100, "rebaseline", reason="data_changed")], "data changed", 1),
         ([at(100, "rebaseline", reason="unexplained")], "unexplained", 0),
-        ([at(9, "stop", to_step=0)], "stopped", 10),
-        ([at(9, "rollback", to_step=0, applied=False)], "observed", 0),
+        ([at(9, "stop", evidence={"to_step": 0})], "stopped", 10),
+        ([at(9, "rollback", evidence={"to_step": 0}, applied=False)], "observed", 0),
     ],
 )
 def test_outcome_and_cost(decisions, outcome, cost):
@@ -71,5 +61,5 @@ def test_outcome_and_cost(decisions, outcome, cost):
     ],
 )
 def test_only_what_rose_is_named(evidence, rose):
-    (incident,) = incidents(at(5, "rollback", **evidence))
+    (incident,) = incidents(at(5, "rollback", evidence=evidence))
     assert dict(incident.describe()).get("Rose") == rose

@@ -16,11 +16,6 @@ LINES = FIXTURE.read_bytes().splitlines(keepends=True)
 ACTIONS = ["warn", "skip", "warn", "rollback", "hold", "lower_lr"]
 
 
-@pytest.fixture
-def log(tmp_path):
-    return tmp_path / "decisions.jsonl"
-
-
 def actions(path):
     return [decision.action for decision in read_log(path)]
 

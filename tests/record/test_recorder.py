@@ -5,7 +5,7 @@ import autoguard
 from autoguard.cli import main
 from autoguard.record import recorder as module
 from autoguard.record.reader import read_records
-from autoguard.record.types import Decision
+from tests.record.runs import at
 
 ONE_RANK = SimpleNamespace(size=1, gather=lambda value: [value])
 GROUP = {"optimizer": 0, "group": 0, "peak_lr": 0.1, "factor": 0.1, "final_lr": 0.01}
@@ -14,12 +14,9 @@ GROUP = {"optimizer": 0, "group": 0, "peak_lr": 0.1, "factor": 0.1, "final_lr": 
 def record_a_cut(log_path):
     recorder = module.Recorder(log_path, None)
     recorder.start(0, ONE_RANK, autoguard.GuardConfig())
-    rates = {"lr_before": 0.1, "lr_after": 0.01}
     for step in range(400):
         if step == 200:
-            recorder.decide(
-                Decision(step=step, action="lower_lr", reason="r", message="m", **rates)
-            )
+            recorder.decide(at(step, "lower_lr", lr_before=0.1, lr_after=0.01))
         recorder.measure((step, 1 + 0.9**step, None, 0.0, 0.1 if step < 200 else 0.01, None))
     recorder.finish(400, "finished", [GROUP])
 

@@ -9,6 +9,8 @@ from autoguard.record.types import Metrics
 from autoguard.record.verdict import judge
 from tests.record.runs import CUT, SKIP, UNDO, at, falling, finished, notice, raised
 
+UNEXPLAINED = at(300, "rebaseline", reason="unexplained")
+EXPECTED = at(400, "rebaseline", reason="expected_change")
 BAD_LAST_BATCHES = [at(step, "skip", evidence={"origin": "bad_input"}) for step in range(597, 600)]
 
 
@@ -50,19 +52,9 @@ def test_the_verdict_of_a_resumed_run(decisions, outcome, tone, headline):
         ([at(300, "skip", evidence={"typical_loss": 3})], raised(2, 200), "troubled", ["worse"]),
         ([SKIP, at(500, "skip")], raised(2, 450, 510), "rescued", ["settled", "settled"]),
         ([at(300, "rebaseline", reason="data_changed")], raised(2, 290), "clean", ["data changed"]),
-        (
-            [at(300, "rebaseline", reason="unexplained")],
-            raised(2, 290),
-            "unjudged",
-            ["unexplained"],
-        ),
-        ([at(300, "rebaseline", reason="unexplained")], falling, "clean", ["unexplained"]),
-        (
-            [SKIP, at(400, "rebaseline", reason="expected_change")],
-            raised(2, 400),
-            "rescued",
-            ["settled"],
-        ),
+        ([UNEXPLAINED], raised(2, 290), "unjudged", ["unexplained"]),
+        ([UNEXPLAINED], falling, "clean", ["unexplained"]),
+        ([SKIP, EXPECTED], raised(2, 400), "rescued", ["settled"]),
         ([at(300, "skip", applied=False)], falling, "troubled", ["observed"]),
         (CUT, raised(2, 250, 300), "rescued", ["settled"]),
         ([*CUT, *UNDO], falling, "unjudged", ["undone"]),

@@ -7,8 +7,8 @@ import pytest
 
 from autoguard.record.reader import read_log, read_records
 from autoguard.record.segments import Segments
-from autoguard.record.types import Decision
 from autoguard.report import write_report
+from tests.record.runs import at
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "log-v1.jsonl"
 HOSTILE = '</script><img src=x onerror="alert(1)"><a href="x">{{7}}</a>'
@@ -19,9 +19,7 @@ def report(tmp_path_factory):
     diagnosis = {"cause": "bad_input", "module": HOSTILE, "advice": "Check the loader."}
     evidence = {"modules": {HOSTILE: 9.0}, "diagnosis": diagnosis}
     stopped = [
-        Decision(
-            step=step, action=action, reason="r", message=HOSTILE, evidence=evidence, run_id=HOSTILE
-        )
+        at(step, action, message=HOSTILE, evidence=evidence, run_id=HOSTILE)
         for step, action in [(3, HOSTILE), (7, "stop")]
     ]
     path = tmp_path_factory.mktemp("report") / "report.html"
