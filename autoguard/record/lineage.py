@@ -90,6 +90,8 @@ def discarded_stretches(decisions: Sequence[Decision]) -> list[Stretch]:
 def lost_steps(decisions: Sequence[Decision]) -> set[int]:
     """Those that left no trace in the weights: discarded, skipped, or spent on a rollback."""
     idle = {d.step for d in decisions if d.applied and d.action in ("skip", "rollback")}
+    for hold in (d for d in decisions if d.applied and d.action == "hold"):  # in older logs
+        idle.update(range(hold.step, hold.step + (whole(hold, "steps") or 0)))
     return idle | _discarded_steps(decisions)
 
 

@@ -64,7 +64,7 @@ def test_the_manual_shows_what_the_command_prints_for_the_log_of_a_real_run(log)
 
 def test_a_filter_hides_decisions_but_not_the_account_of_their_incident(log):
     text = log(FIXTURE, "--action", "lower_lr")
-    assert "Incident 2" in text and "Cost:      61 steps" in text
+    assert "Incident 2" in text and "Cost:      63 steps" in text
     assert "Incident 1" not in text and "rolled back" not in text
     assert "No decision matches" in log(FIXTURE, "--action", "rolback")
 
@@ -89,6 +89,13 @@ def test_a_bad_step_range_is_refused(capsys, steps):
     with pytest.raises(SystemExit, match="2"):
         main(["log", str(FIXTURE), f"--step={steps}"])
     assert repr(steps) in capsys.readouterr().err
+
+
+def test_the_advice_and_the_schedule_of_an_old_log_agree_with_its_summary(log):
+    summary = json.loads(LINES[-1])
+    updates = summary["applied"] - summary["discarded"]
+    assert len(log(FIXTURE, "--schedule").splitlines()[1:]) == updates
+    assert json.loads(log(FIXTURE, "--advice"))["lost_steps"] == summary["steps"] - updates
 
 
 def test_json_is_the_decision_lines_of_the_log(log):
