@@ -95,13 +95,11 @@ class IdleCheck:
         strays = [p for p in others if p.grad is not None and p not in stepped]
         self._params = [p for p in (*own, *strays) if is_dense_float(p) and _has_values(p)]
         self._owned, self._doubted, self._pushed = set(own), self._params, set()
-        self._fingerprint = Fingerprint(self._params.copy)
-        self._first = self._fingerprint.last
+        self._first = Fingerprint(self._params.copy).last
 
     def _moved(self) -> Tensor:
         """For each in doubt: does it differ from what it was at the first step?"""
-        self._fingerprint.take()
-        now = self._fingerprint.last
+        now = Fingerprint(self._params.copy).last
         if now.places != self._first.places:
             return torch.ones(len(self._doubted), dtype=torch.bool)
         differs = now.values != self._first.values.to(now.values.device)
