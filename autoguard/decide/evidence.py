@@ -33,7 +33,7 @@ def can_loss_judge(turn: Turn) -> Asking[bool | None]:
     run, first = turn.run, turn.recent.first or 0.0
     if turn.config.loss_judges is not None:
         return turn.config.loss_judges
-    if sum(turn.seen.step - step < t.HISTORY for step in run.last_turns.values()) > 1:
+    if run.has_several_losses(turn.seen.step):
         return _say(turn, False, "the weights follow several losses in turn")
     if not turn.seen.can_compare:  # with no measurement, only a loss that began well above zero
         return turn.recent.level > -first < 0

@@ -274,8 +274,8 @@ class Policy:
     def _end_block(self, turn: Turn) -> None:
         run, recent, seen, updates = self.run, turn.recent, turn.seen, self.run.budgets.updates
         rates = [total / max(self._summed, 1) for total in self._rate_sums] or run.ceiling.rates
-        moves = seen.moves if self._summed >= t.FEW else []  # not straight after a rollback
         self._rate_sums, self._summed = [], 0
+        moves = seen.moves
         run.progress.add(Block(updates, recent.level, recent.noise, recent.norm, rates, moves))
         if updates == t.BLOCK and moves and "lower_lr" not in run.tried:
             run.mobility = per_rate(moves, rates)

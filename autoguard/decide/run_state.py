@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from operator import mul
 
+from autoguard import thresholds as t
 from autoguard.decide.budgets import Backoff, Budgets
 from autoguard.decide.ceiling import Ceiling
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
@@ -106,6 +107,10 @@ class RunState:
     def expected_move(self) -> float:
         """At the present rates, going by the run's start."""
         return max(map(mul, self.ceiling.rates, self.mobility), default=0.0)
+
+    def has_several_losses(self, step: int) -> bool:
+        """That take turns, as in a GAN."""
+        return sum(step - turn < t.HISTORY for turn in self.last_turns.values()) > 1
 
     def sound_snapshot(self) -> Snapshot | None:
         """The one to answer a fault from. While the loss is high, the newest may be spoilt too."""

@@ -54,5 +54,6 @@ def _knocked_back(losses: list[float]) -> Iterator[Fault]:
     """A trained model's loss leaps and heals. An untrained one's falls by more than it leaps."""
     first, early, late = losses[0], losses[1 : t.BLOCK], losses[t.BLOCK :]
     peak, level = max(map(min, pairwise(early))), stats.median(late)
-    if peak - first > max(BUMP * stats.noise(late), t.NOISES * abs(first - level)):
+    least = max(BUMP * stats.noise(late), t.NOISES * abs(first - level))
+    if least < peak - first < t.OUTLIER * abs(first):  # beyond that, the rate is absurd
         yield Fault("fresh_optimizer", details={"from": first, "to": peak})

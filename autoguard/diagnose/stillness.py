@@ -14,7 +14,6 @@ from autoguard.diagnose.ranges import dtype_name
 from autoguard.diagnose.settings import largest_rate
 from autoguard.measure import gradients
 from autoguard.measure.fingerprint import Fingerprint, sample_of
-from autoguard.measure.gradients import parameters_of
 from autoguard.measure.ranks import Ranks
 from autoguard.measure.shards import is_dense_float, is_sharded, is_share, local, whole_shape
 from autoguard.record.verdict import MUCH
@@ -89,7 +88,7 @@ class IdleCheck:
 
     def _choose(self, params: Sequence[Tensor]) -> None:
         state = self._state
-        stepped = {param for optimizer in state.optimizers for param in parameters_of(optimizer)}
+        stepped = set(state.optimized())
         own = [param for param in params if param.requires_grad]
         others = state.parameters() if own and not is_sharded(stepped) else []
         strays = [p for p in others if p.grad is not None and p not in stepped]

@@ -268,17 +268,18 @@ class Controller:
         self.monitor.close()
         self.ids.remove()
         self.save_hooks.close()
-        self.recorder.finish(self.step, outcome, self._rates())
+        self.recorder.finish(self.step, outcome, self._facts())
         self.first_step = self.actuator = None
 
-    def _rates(self) -> list[dict[str, Any]]:
-        """Of each parameter group, for the summary."""
-        groups = zip(self.state.places(), self.policy.run.ceiling.groups, strict=False)
-        return [
+    def _facts(self) -> dict[str, Any]:
+        """For the summary."""
+        run = self.policy.run
+        rates = [
             {**place, "peak_lr": group.top, "cap": group.cap, "factor": group.scale}
             | {"final_lr": max(group.scheduled, 0.0) * group.scale}
-            for place, group in groups
+            for place, group in zip(self.state.places(), run.ceiling.groups, strict=False)
         ]
+        return {"rates": rates, "several_losses": run.has_several_losses(self.step)}
 
     # Checkpoints and copies.
 
@@ -298,7 +299,7 @@ class Controller:
             saved, policy, tally = checkpoint.load(stored, self.config)
             # accelerate loads what it has just saved
             if stored["state"] != self.state_dict()["state"]:
-                self.recorder.finish(self.step, "interrupted", self._rates())
+                self.recorder.finish(self.step, "interrupted", self._facts())
                 self.recorder.resume(tally)
                 self.recorder.thinner.load_state_dict(saved.thinner)
             self.step, self.policy, self.scale.usable = saved.step, policy, saved.usable_scale

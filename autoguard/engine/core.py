@@ -54,8 +54,9 @@ class Engine:
         self._process = os.getpid()
         _living.add(self)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_process") and not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # An argument, since at exit this module's names may be gone.
+        if hasattr(self, "_process") and not is_finalizing():
             self.abandon("finished")
 
     def abandon(self, outcome: str) -> None:

@@ -104,7 +104,8 @@ def check_running(state: TrainingState, ranks: Ranks) -> list[Any]:
         weakref.ref(ddp) for ddp in wrappers if not param_ids.isdisjoint(map(id, ddp.parameters()))
     ]
     check_even(own)
-    shapes = [tuple(param.shape) for param in params if not shards.is_share(param)]
+    whole = (p for p in params if not (shards.is_share(p) or torch.nn.parameter.is_lazy(p)))
+    shapes = [tuple(param.shape) for param in whole]
     views = ranks.gather((shapes, _is_pipeline_stage(param_ids)))
     if any(other != shapes or is_stage for other, is_stage in views):
         refuse(PIPELINE)

@@ -89,9 +89,11 @@ class Progress:
     def has_collapsed(self, mobility: Sequence[float], first: float) -> bool:
         """A young run has learnt nothing, and its weights have all but stopped at a high rate."""
         block = self.blocks[-1]
-        if self.since or not (block.moves and self.lows and block.age <= t.WAIT):
+        if self.since or not (self.blocks[1:] and self.lows and block.age <= t.WAIT):
             return False
-        stopped = max(block.mobility) < t.DEAD * max(mobility, default=0.0)
+        # A skip or a rollback at a block's end can leave its move unmeasured, which reads as zero.
+        paces = [max(each.mobility, default=0.0) for each in self.blocks[-2:]]
+        stopped = all(0 < pace < t.DEAD * max(mobility, default=0.0) for pace in paces)
         at_chance = block.loss > first - t.NOISES * block.noise > 0
         return stopped and at_chance and 2 * block.rate > self.lows[-1][2]
 

@@ -138,7 +138,7 @@ class Incident:
             return f"worse: no more decisions, but {self.stayed_worse}"
         if self.outcome == "open":
             return f"too early to tell: the log ends within {CALM_STEPS} steps"
-        text = f"settled: no more trouble in the next {CALM_STEPS} steps"
+        text = f"settled: no decision in the next {CALM_STEPS} steps"
         if (loss := self.curve.level(self.last_step, self.last_step + CALM_STEPS)) is not None:
             text += f", loss then {number(loss)}"
             text += "" if self._before is None else f" (before: {number(self._before)})"

@@ -151,22 +151,22 @@ class Recorder:
         if self._shown[topic, message] == 1:
             logger.warning("autoguard: %s: %s", topic, message)
 
-    def finish(self, step: int, outcome: str, rates: list[dict[str, Any]]) -> None:
-        """`rates` are those of each parameter group, as the summary holds them."""
+    def finish(self, step: int, outcome: str, facts: dict[str, Any]) -> None:
+        """`facts` are the fields of the summary that only the engine knows."""
         if not self._open:
             return
         self._open = False
         self.thinner.flush()
-        fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step}
+        fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step, **facts}
         notes: list[str] = []
         try:
-            rates, notes = self._look_back(step, {**fields, "rates": rates})
+            fields["rates"], notes = self._look_back(step, fields)
         except Exception:
             # The run has done its work, and must not fail over a remark.
             logger.exception("autoguard: could not draw up advice for the next run")
         tally, message = self.tally, self.tally.describe(step)
         fields |= {**tally.counts(), "actions": tally.actions, "message": message}
-        self._write("summary", {**fields, "rates": rates, "advice": notes})
+        self._write("summary", {**fields, "advice": notes})
         lines = [f"{outcome}: {message}", *notes]
         for line in lines:
             self.say(line, notable=bool(tally.actions))

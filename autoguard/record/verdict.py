@@ -140,6 +140,8 @@ def _why_blind(past: Lineage) -> str:
         return "The guard saw no loss, so it could not see the run get worse."
     if (judges := past.run[-1].config.get("loss_judges")) is not None:
         return "" if judges else "The setting loss_judges says that the loss cannot judge."
+    if (past.run[-1].summary or {}).get("several_losses"):
+        return "The weights follow several losses in turn, as in a GAN."
     said = [d for d in past.decisions if d.reason in ("loss_judges", "loss_cannot_judge")]
     if said and said[-1].reason == "loss_cannot_judge":
         return _at(said[-1])

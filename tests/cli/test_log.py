@@ -58,8 +58,10 @@ def write_decision(folder, **fields):
 
 
 def test_the_manual_shows_what_the_command_prints_for_the_log_of_a_real_run(log):
-    text = log(Path(__file__).with_name("example-log.jsonl"))
-    assert f"$ autoguard log lightning_logs\n{text}```" in MANUAL.read_text(encoding="utf-8")
+    text = log(Path(__file__).with_name("example-log.jsonl"), "--step", "190:")
+    assert f"$ autoguard log lightning_logs --step 190:\n{text}```" in MANUAL.read_text(
+        encoding="utf-8"
+    )
 
 
 def test_a_filter_hides_decisions_but_not_the_account_of_their_incident(log):

@@ -139,3 +139,11 @@ def test_a_run_that_dies_with_nothing_learnt_begins_again_at_a_far_lower_rate():
 
 def test_weights_that_come_to_rest_after_learning_are_left_alone():
     assert not actions(simulate(dies(2e-4, learns=True)), "warn")
+
+
+def test_a_move_that_went_unmeasured_is_no_collapse():
+    def flat(run, seen):
+        run.weights.updates = -1
+        return replace(seen, moves=[0.0]) if seen.moves and 40 < run.step < 80 else None
+
+    assert "rollback" not in actions(simulate(flat, steps=120))

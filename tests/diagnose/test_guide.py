@@ -22,7 +22,7 @@ def test_the_manual_shows_the_text_that_ships():
 def test_a_section_stands_alone():
     text = guide.section_text("FP16-overflow")
     assert text.startswith("FP16 overflow\n\nA value in the forward pass passed 65,504.")
-    assert "`autoguard explain forward`" in text
+    assert "`autoguard explain forward`" in guide.section_text("backward")
     assert "###" not in text
 
 

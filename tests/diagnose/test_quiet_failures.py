@@ -90,6 +90,16 @@ def test_experts_whose_turn_comes_between_two_looks_are_no_fault():
     assert fit(experts, adamw(experts.parameters()), forward=forward) == ({}, 0)
 
 
+def test_a_lazy_layer_that_first_runs_later_is_trained_and_guarded():
+    model = nn.ModuleList([net(), nn.LazyLinear(1)])
+
+    def forward(x, step):
+        return model[0](x) + (model[1](x) * (torch.nan if step == 150 else 1) if step > 20 else 0)
+
+    said, status = fit(model, adamw(model.parameters()), forward=forward)
+    assert (said, status) == ({}, 3) and model[1].weight.isfinite().all()
+
+
 def test_layers_behind_one_that_starts_at_zero_and_a_warm_up_from_zero_are_no_fault():
     model = net()
     nn.init.zeros_(model[4].weight)

@@ -18,7 +18,7 @@ def record_a_cut(log_path):
         if step == 200:
             recorder.decide(at(step, "lower_lr", lr_before=0.1, lr_after=0.01))
         recorder.measure((step, 1 + 0.9**step, None, 0.0, 0.1 if step < 200 else 0.01, None))
-    recorder.finish(400, "finished", [GROUP])
+    recorder.finish(400, "finished", {"rates": [GROUP]})
 
 
 def test_the_summary_ends_with_advice_even_with_no_log_and_few_rows_kept(caplog, monkeypatch):
@@ -40,7 +40,7 @@ def test_the_schedule_of_a_thinned_run_has_no_overflow_and_says_what_it_lacks(lo
     recorder.start(500, ONE_RANK, autoguard.GuardConfig())
     for step in range(500, 5500):
         recorder.measure((step, 1.0, 1.0 if step % 101 else math.inf, 0.0, 0.1, None))
-    recorder.finish(5500, "finished", [])
+    recorder.finish(5500, "finished", {})
     assert main(["log", str(log), "--schedule"]) == 0
     output = capsys.readouterr()
     assert output.out.splitlines()[1:] == [f"{update},0.1" for update in range(4950)]

@@ -77,6 +77,7 @@ def test_a_run_is_judged_by_its_loss_as_well_as_by_its_decisions(decisions, loss
     ("run", "why"),
     [
         (finished(loss=None), "no loss"),
+        (finished(several_losses=True), "GAN"),
         (finished(notice(40, "loss_cannot_judge"), loss=raised(2, 400)), "At step 40"),
         (finished(loss=lambda step: step / 1e4 - 1e-3, noise=1e-3), "need not fall"),
         (finished(loss=lambda step: 2.0 + step / 3000, noise=0.5), "lost in the noise"),
