@@ -19,7 +19,7 @@ def in_tensorboard(folder):
 
 
 def in_wandb(folder):
-    pytest.importorskip("wandb").teardown()
+    pytest.importorskip("wandb").finish()
     tables = Path(folder).rglob("media/table/autoguard/decisions*.json")
     return " ".join(row for table in tables for (row,) in json.loads(table.read_text())["data"])
 
@@ -43,6 +43,8 @@ def tracker(request, monkeypatch, tmp_path):
     module = pytest.importorskip(request.param)
     if request.param == "mlflow":
         module.set_tracking_uri((tmp_path / "mlruns").as_uri())
+    elif request.param == "wandb":
+        module.init(dir=tmp_path, settings={"console": "off"})
     return request.param
 
 
