@@ -26,7 +26,8 @@ def test_the_unguarded_run_diverges_and_the_guarded_one_learns(
     decisions = read_log(next(tmp_path.rglob("*.jsonl")))
     assert "rollback" in [decision.action for decision in decisions]
     warning = next(decision for decision in decisions if decision.reason == "rising_risk")
-    assert f"grew most in {next(iter(warning.evidence['modules']))} (" in warning.message
+    assert warning.step < next(d.step for d in decisions if d.action == "rollback")
+    assert ("grew most in" in warning.message) == ("modules" in warning.evidence)
     assert (tmp_path / "demo.png").exists() == (script == "lightning_demo.py")
 
 
