@@ -115,7 +115,9 @@ class IdleCheck:
         # Rounding has its own check, and so has a rate of zero, which may be meant.
         groups = (group for each in self._state.optimizers for group in each.param_groups)
         held = any(param is p for g in groups if not g.get("lr") for p in g["params"])
-        return moved or held or (param in self._owned and param.dtype in gradients.HALVES)
+        # A gain starts at one, where a warm-up's first updates round to nothing.
+        coarse = param.dtype in gradients.HALVES or len(whole_shape(param)) < 2
+        return moved or held or (coarse and param in self._owned)
 
     def _share(self) -> float:
         return sum(param in self._owned for param in self._doubted) / max(len(self._owned), 1)

@@ -44,7 +44,8 @@ def count(model: nn.Module, fp16: bool, steps: int) -> list[Counter[str]]:
     """For each step, the guard's operations by name. Under fp16 it also unscales the gradients."""
     device = next(model.parameters()).device
     scaler = torch.amp.GradScaler(device.type, 2.0, enabled=fp16)
-    optimizer = GuardedOptimizer(_Idle(model.parameters(), 1e-5), model, scaler=scaler)
+    # At any other rate, the guard would go on looking at weights that never move.
+    optimizer = GuardedOptimizer(_Idle(model.parameters(), 0.0), model, scaler=scaler)
     guarded_step, counts = optimizer.step, []
 
     def counted_step(**given: Any) -> None:  # the scaler's own work is not the guard's
