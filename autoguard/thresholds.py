@@ -1,7 +1,7 @@
 """The thresholds of the predictor and the policy, each with its unit and its reason.
 
-A *span* is the size of the run's losses, about that of the untrained model. A *move* is how far the
-median matrix of a parameter group goes in one block, as a share of its first size.
+A *span* is the size of the run's losses, about that of the untrained model. A *relative update* is
+how far the median matrix of a parameter group goes in one block, as a share of its first size.
 """
 
 # Statistics.
@@ -9,7 +9,12 @@ BLOCK = 16  # updates that are summarised together; their median is good to a th
 FEW = 8  # steps: the fewest whose median a short burst cannot move
 HISTORY = 64  # gradient norms that are remembered
 STRIDE = 4  # updates between two looks at the loss
-RISE = 1.25  # a factor; a smaller rise of the rate explains nothing
+LAST_BLOCKS = 3  # the blocks that describe the run as it is now
+OPENING_STEPS = 3  # their losses give the untrained model's, so that one outlier does not
+BUCKET_GROWTH = 1.25  # a factor in age from one summary of the past to the next
+LR_RISE = 1.25  # a factor; a smaller rise of the learning rate explains nothing
+NORM_RISE = 1.25  # a factor; the gradient norm's level wanders by less
+DECAY_RISE = 1.25  # a factor; a smaller rise of the weight decay costs no visible loss
 JUMP = 4.0  # a factor in one step, which no warm-up makes
 
 # The gate.
@@ -19,7 +24,8 @@ ABSURD = 10.0  # spans; far worse than an untrained model, so there is nothing t
 OUTLIER = 1000.0  # spans; one such batch is more likely a bad record than a hard one
 RARE = 8  # outliers within the skip window; more are a part of the data
 LEAP = 10.0  # times the size of the weights at the last check
-STREAK = 3  # bad steps in a row; fewer can be a few bad records
+BAD_STREAK = 3  # bad steps in a row; fewer can be a few bad records
+BUG_REPEATS = 2  # rollbacks in a row, after which a non-finite value that returns is a bug
 
 # Can the loss judge?
 READINGS = 3  # batches, of whose slopes the median counts
@@ -31,6 +37,7 @@ SLOPE_WITHIN = 0.3  # of 1; a true loss reads 1.00, and a straight-through one m
 NOISES = 2.0  # of batch noise, by which the loss must be high, and the live weights worse
 PATIENCE = 48  # steps; in real runs, most spikes that heal have done so by then
 HEALING = 0.75  # damage that shrinks to this share in half that time is mending by itself
+TOLERANCE = 1.25  # times a rise that the data has caused before; less is not looked into again
 DATA = 0.33  # of a rise; if the weights explain less, the data changed
 
 # The trial.

@@ -31,12 +31,12 @@ OFF: dict[str, Changes] = {
     "the check of the weights' size": {"thresholds.LEAP": math.inf},
     "a jump of the rate as a sign": {"thresholds.JUMP": math.inf},
     "measuring whether the loss can judge": {"thresholds.SLOPE_WITHIN": math.inf},
-    "undoing finite damage": {"decide.evidence._undo": nothing},
+    "undoing finite damage": {"thresholds.HEALING": math.inf},
     "a trial of the rate": {"thresholds.FAR": math.inf},
     "answering a collapse": {"thresholds.DEAD": 0.0},
     "aiming the cut": {"thresholds.AIM": math.inf},
     "taking a lost trial back": {"thresholds.CLEAR_WIN": -math.inf},
-    "letting a cut rise": {"decide.remedy.let_rate_rise": nothing},
+    "letting a cut rise": {"decide.respond._raise_cap": nothing},
 }
 LEAST, MOST = 0.7, 1.4
 
@@ -46,7 +46,7 @@ def jittered(seed: int) -> Changes:
     for name, value in vars(thresholds).items():
         if name.isupper():
             moved = value * chance.uniform(LEAST, MOST)
-            if name == "RISE":  # it is the excess over 1 that matters
+            if name.endswith(("_RISE", "_GROWTH", "TOLERANCE")):  # the excess over 1 counts
                 moved = 1 + (value - 1) * moved / value
             changes[f"thresholds.{name}"] = round(moved) if isinstance(value, int) else moved
     return changes

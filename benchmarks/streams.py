@@ -8,11 +8,12 @@ import argparse
 import math
 import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from autoguard import Decision, GuardConfig
-from autoguard.decide.plan import LIVE, Plan
+from autoguard.decide.context import LIVE
+from autoguard.decide.plan import Plan
 from autoguard.decide.policy import Policy
 from autoguard.predict.observation import Observation
 
@@ -108,7 +109,7 @@ class Simulation:
 
     @property
     def rate(self) -> float:
-        return self.policy.run.ceiling.rate
+        return self.policy.run.lr_cap.rate
 
     def _decide(self) -> Plan:
         stream, step = self.stream, self.step
@@ -118,20 +119,22 @@ class Simulation:
         norm = hardness * stream.norm(self.weights) * self.random.lognormvariate(0, 0.15)
         seen = Observation(step, loss, norm, [stream.rate(step)], has_scheduler=True)
         seen.can_compare = self.can_compare
-        if self.policy.moves_due:
-            seen.moves = [MOVE_PER_RATE * self.rate]
+        if self.policy.relative_updates_due:
+            seen.relative_updates = [MOVE_PER_RATE * self.rate]
         seen = self.distort(self, seen)
-        plan = self.policy.decide(seen)
-        while plan.compare or plan.probe is not None:
-            if plan.probe is not None:
-                self.passes += 3
-                plan = self.policy.hear(stream.slope)
-                continue
-            self.passes += len(plan.compare)
-            batch = batch if seen.loss is None else seen.loss / stream.loss(self.weights)
-            states = {**self.snapshots, LIVE: self.weights}
-            plan = self.policy.hear({key: batch * stream.loss(states[key]) for key in plan.compare})
-        return plan
+        self._batch = batch if seen.loss is None else seen.loss / stream.loss(self.weights)
+        return self.policy.decide(seen, self)
+
+    # What the policy may ask of the step's batch.
+
+    def losses(self, keys: Sequence[int]) -> dict[int, float]:
+        self.passes += len(keys)
+        states = {**self.snapshots, LIVE: self.weights}
+        return {key: self._batch * self.stream.loss(states[key]) for key in keys}
+
+    def slope(self, change: float) -> float | None:
+        self.passes += 3
+        return self.stream.slope
 
 
 def spikes(every: int) -> Callable[[Simulation], None]:

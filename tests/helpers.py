@@ -18,8 +18,8 @@ from torch import nn, optim
 
 from autoguard import AutoGuard, GuardedOptimizer
 from autoguard.act.state import TrainingState
-from autoguard.decide import evidence
-from autoguard.decide.plan import LIVE, Plan
+from autoguard.decide import loss_check
+from autoguard.decide.context import LIVE
 from autoguard.decide.policy import Policy
 from autoguard.record.reader import read_records
 
@@ -200,23 +200,16 @@ def comparing(steps: Any) -> Iterator[dict[int, Any]]:
 
     Yields, by step: the step's loss, and that on the live and the first weights, or None.
     """
-    heard, waiting, decide, hear = {}, [], Policy.decide, Policy.hear
+    heard, decide = {}, Policy.decide
 
-    def ask(policy, seen):
-        plan = decide(policy, seen)
-        if seen.step not in steps or not seen.can_compare or plan.compare:
-            return plan
-        waiting.append((seen, plan, min(policy.history.keys())))
-        return Plan(compare=(LIVE, waiting[-1][2]))
+    def compare_first(policy, seen, evaluator=None):
+        if seen.step in steps and seen.can_compare:
+            key = min(policy.history.keys())
+            losses = evaluator.losses((LIVE, key))
+            heard[seen.step] = losses and (seen.loss, losses[LIVE], losses[key])
+        return decide(policy, seen, evaluator)
 
-    def listen(policy, losses):
-        if not waiting:
-            return hear(policy, losses)
-        seen, plan, key = waiting.pop()
-        heard[seen.step] = losses and (seen.loss, losses[LIVE], losses[key])
-        return plan
-
-    with mock.patch.multiple(Policy, decide=ask, hear=listen):
+    with mock.patch.object(Policy, "decide", compare_first):
         yield heard
 
 
@@ -225,11 +218,11 @@ def probing(steps: Any) -> Iterator[list[float | None]]:
     """Has the policy measure the loss's slope at these steps. Yields the readings."""
     readings, answer = [], Policy._answer
 
-    def ask_first(policy, turn):
-        if turn.seen.step in steps and turn.seen.can_compare:
-            yield from evidence.read_slope(turn)
+    def ask_first(policy, step, planner):
+        if step.seen.step in steps and step.seen.can_compare:
+            loss_check.read_slope(step)
             readings.append(policy.run.slopes.pop())
-        yield from answer(policy, turn)
+        answer(policy, step, planner)
 
     with mock.patch.multiple(Policy, _answer=ask_first, may_probe=True):
         yield readings
@@ -238,7 +231,9 @@ def probing(steps: Any) -> Iterator[list[float | None]]:
 @contextmanager
 def vouching_for_the_start() -> Iterator[None]:
     """Has the policy hold its first snapshot to be better than the live state."""
-    with mock.patch.object(Policy, "vouched", lambda policy: policy.history.snapshots[0]):
+    with mock.patch.object(
+        Policy, "best_known_snapshot", lambda policy: policy.history.snapshots[0]
+    ):
         yield
 
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from autoguard.decide.ceiling import Ceiling
+from autoguard.decide.actions import Finding
+from autoguard.decide.lr_cap import LRCap
 from autoguard.decide.run_state import RunState
 from autoguard.predict.observation import Observation
 from autoguard.predict.recent import Recent, Step
@@ -20,36 +21,37 @@ REMEDIES = {
 
 
 def evidence(seen: Observation, recent: Recent, run: RunState) -> dict[str, Any]:
-    best, ceiling = run.progress.best, run.ceiling
+    best, lr_cap = run.progress.best, run.lr_cap
     numbers = {"loss": seen.loss, "grad_norm": seen.grad_norm, "risk": run.risk}
     if recent.losses:
         numbers |= {"typical_loss": recent.level, "best_loss": best.loss if best else None}
     if recent.norms:
         growth = recent.norm / best.norm if best and best.norm else None
         numbers |= {"typical_grad_norm": recent.norm, "norm_growth": growth}
-    numbers["scheduled_lr"] = None if ceiling.cap is None else ceiling.scheduled
+    numbers["scheduled_lr"] = None if lr_cap.cap is None else lr_cap.scheduled
     numbers["optimizer"] = seen.optimizer or None
     return {name: value for name, value in numbers.items() if value is not None}
 
 
-def about_step(kind: Step, seen: Observation, recent: Recent) -> tuple[str, str]:
-    """The reason of a decision, and a clause that says what was seen."""
+def about_step(kind: Step, seen: Observation, recent: Recent) -> Finding:
     loss = f"the loss was {number(seen.loss or 0.0)}"
     norm = f"the gradient norm was {number(seen.grad_norm or 0.0)}"
     streak = f", the last of {recent.streak} bad steps in a row" if recent.streak > 1 else ""
     match kind:
         case Step.NAN_LOSS if not seen.grad_norm:
-            return (
+            return Finding(
                 "no_targets",
                 f"{loss} with a zero gradient, as with masked labels or a saturated loss",
             )
         case Step.NAN_LOSS:
-            return "non_finite_loss", f"{loss}, but the gradients were finite"
+            return Finding("non_finite_loss", f"{loss}, but the gradients were finite")
         case Step.ABSURD:
-            return "outlier_batch", f"{loss} against a usual {number(recent.level)}{streak}"
+            return Finding(
+                "outlier_batch", f"{loss} against a usual {number(recent.level)}{streak}"
+            )
         case Step.SPIKE:
-            return "gradient_spike", f"{norm} against a usual {number(recent.norm)}"
-    return "non_finite", (norm if math.isfinite(seen.loss or 0.0) else loss) + streak
+            return Finding("gradient_spike", f"{norm} against a usual {number(recent.norm)}")
+    return Finding("non_finite", (norm if math.isfinite(seen.loss or 0.0) else loss) + streak)
 
 
 def about_risk(trend: Trend, risk: float) -> tuple[str, dict[str, float]]:
@@ -65,8 +67,8 @@ def about_risk(trend: Trend, risk: float) -> tuple[str, dict[str, float]]:
     return f"the loss has stopped falling{since} (risk {risk:.2f})", numbers
 
 
-def cut(ceiling: Ceiling) -> str:
-    return f"capped the learning rate at {ceiling.rate:.3g} (scheduled {ceiling.scheduled:.3g})"
+def cut(lr_cap: LRCap) -> str:
+    return f"capped the learning rate at {lr_cap.rate:.3g} (scheduled {lr_cap.scheduled:.3g})"
 
 
 def remedies(tried: dict[str, int]) -> list[str]:

@@ -1,20 +1,13 @@
 """What the policy asks of the engine at one step."""
 
-from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from autoguard.record.types import Decision
 
-LIVE = 0  # in a comparison, the weights that are being trained; snapshots count from 1
-
-T = TypeVar("T")
-# Code that waits for measurements: it puts a request in the plan, yields, and is sent the answer.
-Asking = Generator[None, Any, T]
-
 
 @dataclass(frozen=True)
-class Stop:
+class StopReport:
     """Why the policy gives up.
 
     Attributes:
@@ -39,8 +32,6 @@ class Plan:
     """Carried out in the order of the fields. Snapshots are named by their keys.
 
     Attributes:
-        compare: Evaluate this batch on each of these, and tell the policy. The rest waits for that.
-        probe: Or measure the loss's slope, with a move that should change it by this much.
         base: Take this snapshot first. It holds an edit, and replaces all the others.
         stash: Save the live state first, so that it can come back.
         restore: Put this snapshot back.
@@ -52,8 +43,6 @@ class Plan:
         stop: Then end the run.
     """
 
-    compare: tuple[int, ...] = ()
-    probe: float | None = None
     base: int | None = None
     stash: int | None = None
     restore: int | None = None
@@ -62,7 +51,7 @@ class Plan:
     left_to_scaler: bool = False
     clip: float | None = None
     snapshot: int | None = None
-    stop: Stop | None = None
+    stop: StopReport | None = None
     decisions: list[Decision] = field(default_factory=list)
 
     @property

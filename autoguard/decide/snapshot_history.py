@@ -36,15 +36,19 @@ class Snapshot:
 
 @dataclass
 class SnapshotHistory:
-    """`snapshots` are oldest first. `rival` is the live state that a trial has set aside."""
+    """`snapshots` are oldest first. A trial sets the `pre_rollback_state` aside."""
 
     slots: int = field(default_factory=lambda: t.SLOTS)
     snapshots: list[Snapshot] = field(default_factory=list)
-    rival: Snapshot | None = None
+    pre_rollback_state: Snapshot | None = None
     last_key: int = 0
 
     def keys(self) -> set[int]:
-        return {snapshot.key for snapshot in (*self.snapshots, self.rival) if snapshot is not None}
+        return {
+            snapshot.key
+            for snapshot in (*self.snapshots, self.pre_rollback_state)
+            if snapshot is not None
+        }
 
     def usable(self) -> list[Snapshot]:
         """Those that the run may go back to. With one slot, even one on probation has no equal."""
@@ -75,7 +79,8 @@ class SnapshotHistory:
 
     def lose(self, keys: Collection[int]) -> None:
         self.snapshots = [each for each in self.snapshots if each.key not in keys]
-        self.rival = None if self.rival is None or self.rival.key in keys else self.rival
+        if self.pre_rollback_state is not None and self.pre_rollback_state.key in keys:
+            self.pre_rollback_state = None
 
     def _worth(self, snapshot: Snapshot, updates: int) -> tuple[int, float]:
         usable = self.usable()

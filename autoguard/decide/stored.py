@@ -1,19 +1,24 @@
 """The policy's state as it is stored. These names are a format: the code's own may change freely.
 
 At most one snapshot is stored, so an incident is found anew after a resume. In a trial that is not
-yet ahead, that snapshot is the rival.
+yet ahead, that snapshot is the state that the trial replaced.
 """
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from autoguard import thresholds as t
-from autoguard.decide.budgets import Backoff, Budgets
-from autoguard.decide.ceiling import Ceiling, Group
-from autoguard.decide.run_state import RunState, Trial
+from autoguard.decide.budgets import Budgets
+from autoguard.decide.lr_cap import Group, LRCap
+from autoguard.decide.phases import Phases
+from autoguard.decide.phases.cooldown import Cooldown
+from autoguard.decide.phases.healthy import Healthy
+from autoguard.decide.phases.trial import Trial
+from autoguard.decide.run_state import RunState
 from autoguard.predict.progress import Block, Progress
 from autoguard.predict.recent import Recent
-from autoguard.predict.trend import Era
+from autoguard.predict.trend import Bucket
 
 Record = dict[str, Any]
 
@@ -22,8 +27,6 @@ RUN = (
     "slopes",
     "cannot_judge",
     "outliers",
-    "swing",
-    "repeats",
     "mobility",
     "decay",
     "next_snapshot",
@@ -41,58 +44,69 @@ RECENT = ("age", "first", "losses", "norms", "peak", "unusable")
 PROGRESS = ("since", "proven_rate", "waste", "mark")
 BLOCK = ("age", "loss", "noise", "norm", "rates", "moves")
 ERA = ("start", "end", "loss", "noise", "norm", "rate", "move")
+# The code's name for a stored field, where the two differ.
+NAMES = {
+    "mobility": "update_per_lr",
+    "waste": "drift_without_progress",
+    "moves": "relative_updates",
+    "move": "relative_update",
+}
 
 
-def dump(run: RunState) -> Record:
-    progress, trial = run.progress, run.trial
-    earlier = trial and [_fields(group, GROUP) for group in trial.ceiling.groups]
+def dump(run: RunState, phases: Phases) -> Record:
+    progress, trial = run.progress, phases.trial
+    earlier = trial and [_fields(group, GROUP) for group in trial.lr_cap.groups]
     return {
         **_fields(run, RUN),
+        "swing": phases.healthy.tolerated_loss_rise,
+        "repeats": phases.cooldown.repeats,
         "trial": [trial.began, trial.ends, earlier] if trial and not trial.ahead else None,
         "weight_norm": list(run.weight_norm),
         "budgets": _fields(run.budgets, BUDGETS),
-        "backoff": _fields(run.backoff, BACKOFF),
-        "ceiling": _fields(run.ceiling, CEILING),
-        "groups": [_fields(group, GROUP) for group in run.ceiling.groups],
+        "backoff": _fields(phases.cooldown, BACKOFF),
+        "ceiling": _fields(run.lr_cap, CEILING),
+        "groups": [_fields(group, GROUP) for group in run.lr_cap.groups],
         "objectives": {
             str(i): _fields(each, RECENT) for i, each in run.recents.items() if each.age
         },
         "progress": _fields(progress, PROGRESS),
         "blocks": [_fields(block, BLOCK) for block in progress.blocks],
         "best": progress.best and _fields(progress.best, BLOCK),
-        "eras": [_fields(era, ERA) for era in progress.eras],
+        "eras": [_fields(era, ERA) for era in progress.history_buckets],
         "lows": list(map(list, progress.lows)),
     }
 
 
-def load(saved: Mapping[str, Any]) -> RunState:
+def load(saved: Mapping[str, Any]) -> tuple[RunState, Phases]:
     """Raises `KeyError`, `TypeError` or `ValueError` if it is damaged."""
     blocks = [Block(**_fields(block, BLOCK)) for block in saved["blocks"]]
     best = saved["best"] and Block(**_fields(saved["best"], BLOCK))
     lows = [(age, low, rate) for age, low, rate in saved["lows"]]
-    eras = [Era(**_fields(era, ERA)) for era in saved["eras"]]
+    eras = [Bucket(**_fields(era, ERA)) for era in saved["eras"]]
     groups = [Group(**_fields(group, GROUP)) for group in saved["groups"]]
     size, age = saved["weight_norm"]
     trial = None
     if saved["trial"]:
         began, ends, earlier = saved["trial"]
-        trial = Trial(began, ends, Ceiling([Group(**_fields(g, GROUP)) for g in earlier]), False)
-    return RunState(
-        trial=trial,
+        trial = Trial(began, ends, LRCap([Group(**_fields(g, GROUP)) for g in earlier]), False)
+    cooldown = Cooldown(**_fields(saved["backoff"], BACKOFF), repeats=saved["repeats"])
+    phases = Phases(Healthy(saved["swing"]), trial=trial, cooldown=cooldown)
+    run = RunState(
         recents={int(i): Recent(**_fields(own, RECENT)) for i, own in saved["objectives"].items()},
         progress=Progress(blocks, best, lows, eras, **_fields(saved["progress"], PROGRESS)),
-        ceiling=Ceiling(groups, resumed=True, **_fields(saved["ceiling"], CEILING)),
+        lr_cap=LRCap(groups, resumed=True, **_fields(saved["ceiling"], CEILING)),
         budgets=Budgets(**_fields(saved["budgets"], BUDGETS)),
-        backoff=Backoff(**_fields(saved["backoff"], BACKOFF)),
         weight_norm=(size, age),
         **_fields(saved, RUN),
     )
+    return run, phases
 
 
 def _fields(source: Any, names: tuple[str, ...]) -> Record:
-    values = (source[n] if isinstance(source, Mapping) else getattr(source, n) for n in names)
-    copies = (value.copy() if isinstance(value, list | dict) else value for value in values)
-    return dict(zip(names, copies, strict=True))
+    """From a stored record to the code's names, or from an object to the stored ones."""
+    if isinstance(source, Mapping):
+        return {NAMES.get(name, name): copy(source[name]) for name in names}
+    return {name: copy(getattr(source, NAMES.get(name, name))) for name in names}
 
 
 def from_version_2(old: Mapping[str, Any]) -> Record:
@@ -102,9 +116,10 @@ def from_version_2(old: Mapping[str, Any]) -> Record:
     run.said, run.expects_change = list(old.get("said", [])), old.get("expects_change", False)
     rates = [_fields(group, GROUP[:-1]) for each in own for group in each["groups"]]
     groups = [Group(**each, top=each["peak"]) for each in rates]
-    run.ceiling = Ceiling(groups, jumped=any(each["ceiling"]["jumped"] for each in own))
-    if run.ceiling.cap is not None or old["last_rollback"]:
-        run.backoff.begin(old["calm_since"])
+    run.lr_cap = LRCap(groups, jumped=any(each["ceiling"]["jumped"] for each in own))
+    phases = Phases()
+    if run.lr_cap.cap is not None or old["last_rollback"]:
+        phases.cooldown.begin(old["calm_since"])
     for index, each in enumerate(own):
         past, now, best = each["statistics"], each["assessment"], each["best"]
         first = now["untrained"] if past["losses"] else None
@@ -115,7 +130,7 @@ def from_version_2(old: Mapping[str, Any]) -> Record:
             run.progress = Progress(since=budgets.updates - t.BLOCK, proven_rate=now["top_rate"])
             level = best["loss"], best["noise"], best["norm"]
             run.progress.add(Block(budgets.updates, *level, [best["rate"]], []))
-    return dump(run)
+    return dump(run, phases)
 
 
 def from_version_1(old: Mapping[str, Any]) -> Record:

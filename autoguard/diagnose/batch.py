@@ -18,7 +18,7 @@ NAMED_ROWS = 16  # enough to find the samples, and short enough for one line of 
 MAX_CALLS = 64  # of one step; forward passes may go on without any step
 
 
-class Calls:
+class ModelInputs:
     """What the model was called with in this step. In a plain loop, nothing else shows the batch.
 
     Attributes:

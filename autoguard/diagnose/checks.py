@@ -97,7 +97,7 @@ class Checks:
         self._steps += 1
         if self._steps == 1 and lacks_moments(self._state, ranks):
             self._pace.first_losses = []
-        for found in self._pace.note(seen, self._state.places() if seen.moves else ()):
+        for found in self._pace.note(seen, self._state.places() if seen.relative_updates else ()):
             self.report(found)
         if reading.has_news:
             news, self.news = ranks.gather(self.news), []

@@ -18,7 +18,7 @@ from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
 from autoguard.diagnose import origin
 from autoguard.diagnose.audit import Audit, non_finite
-from autoguard.diagnose.batch import Calls, bad_rows, bytes_in, copy_offender, named_tensors
+from autoguard.diagnose.batch import ModelInputs, bad_rows, bytes_in, copy_offender, named_tensors
 from autoguard.diagnose.checks import Alert, Checks
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.exceptions import CHECKS, NEVER, numerical_fault
@@ -58,7 +58,7 @@ class Inspector:
         self._loss_watches = iter((ARMED_STEPS, *LONGER_WATCHES))
         self.nan_loss: Fault | None = None  # what made a NaN loss that had finite gradients
 
-        self._calls = Calls(state.models, self._max_bytes)
+        self._calls = ModelInputs(state.models, self._max_bytes)
         self.probe = Probe(state.models, self._calls.note)
         self._armed_for = self._calls_until = 0
         self._watches: Iterator[int] = iter((ARMED_STEPS, *LONGER_WATCHES))

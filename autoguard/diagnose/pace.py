@@ -38,7 +38,7 @@ class PaceCheck:
         if self._at_zero == t.HISTORY and seen.remaining > t.HISTORY:
             details = {"since": seen.step + 1 - t.HISTORY, "peak": self._peak}
             yield Fault("zero_lr", details=details)
-        for group, (move, place) in enumerate(zip(seen.moves, places, strict=False)):
+        for group, (move, place) in enumerate(zip(seen.relative_updates, places, strict=False)):
             self._fast[group] = self._fast[group] + 1 if move > t.FAR else 0
             if self._fast[group] == FAST_BLOCKS:
                 details = {**place, "move": move, "steps": t.BLOCK, "lr": seen.rates[group]}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autoguard.act.salvage import Files
-from autoguard.decide.plan import Stop
+from autoguard.decide.plan import StopReport
 from autoguard.diagnose.diagnosis import Diagnosis, Fault, TrainingDiverged
 from autoguard.diagnose.explain import explain, is_empty_mean
 from autoguard.diagnose.inspector import Inspector
@@ -21,7 +21,7 @@ SKIPS_NAMED = 50
 
 
 def fault_behind(
-    stop: Stop,
+    stop: StopReport,
     found: Fault | None,
     inspector: Inspector,
     decisions: Sequence[Decision],
@@ -49,7 +49,9 @@ def fault_behind(
     return fault.adding(**details)
 
 
-def diagnose(stop: Stop, fault: Fault, error: Exception | None, scale_fell: bool) -> Diagnosis:
+def diagnose(
+    stop: StopReport, fault: Fault, error: Exception | None, scale_fell: bool
+) -> Diagnosis:
     """`error` is what the last step's forward pass raised."""
     situation = stop.situation
     if fault.cause == "loss_function":

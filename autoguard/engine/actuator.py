@@ -14,11 +14,12 @@ from autoguard.act.scale import ScaleKeeper
 from autoguard.act.snapshots import INTERRUPTED, Snapshots
 from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
-from autoguard.decide.plan import LIVE, Plan
+from autoguard.decide.context import LIVE
+from autoguard.decide.plan import Plan
 from autoguard.decide.snapshot_history import SnapshotHistory
 from autoguard.engine.monitor import Measured, Monitor
+from autoguard.engine.optimizer_groups import FIRST_STEPS
 from autoguard.engine.resilience import OptionalWork, Task
-from autoguard.engine.teams import FIRST_STEPS
 from autoguard.measure import gradients
 
 GIVE_WAY_EVERY = 8  # steps between looks at the GPU's spare memory
@@ -214,3 +215,29 @@ class Actuator:
         with suppress(Exception):  # this may be the very work that has failed
             self.store.keep(keep)
         self.store.release_spare()
+
+
+class BatchEvaluator:
+    """Evaluates one step's batch again, for the policy.
+
+    Attributes:
+        error: What an evaluation raised. It is no error of the policy's, so it must not be
+            swallowed: the other ranks may be waiting in that pass.
+    """
+
+    def __init__(self, actuator: Actuator, now: Measured) -> None:
+        self._actuator, self._now = actuator, now
+        self.error: Exception | None = None
+
+    def losses(self, keys: Sequence[int]) -> dict[int, float] | None:
+        return self._measure(self._actuator.compare, keys)
+
+    def slope(self, change: float) -> float | None:
+        return self._measure(self._actuator.slope, change)
+
+    def _measure(self, measure: Callable[[Any, Measured], Any], argument: Any) -> Any:
+        try:
+            return measure(argument, self._now)
+        except Exception as error:
+            self.error = error
+            raise

@@ -24,7 +24,7 @@ from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain, warning
 from autoguard.diagnose.hooks import Hook
 from autoguard.diagnose.origin import agree
-from autoguard.engine import checkpoint, custody, startup
+from autoguard.engine import checkpoint, external_writes, startup
 from autoguard.engine.actuator import Actuator
 from autoguard.engine.monitor import Monitor
 from autoguard.engine.resilience import OptionalWork, Task
@@ -127,7 +127,7 @@ class Controller:
                     )
             if self.actuator.store.budget:
                 attempt(Task.SNAPSHOTS, state.note_first_values)
-        custody.begin_history(self)
+        external_writes.begin_history(self)
         while self._requests:
             self.between_steps(*self._requests.pop(0))
 
@@ -149,12 +149,12 @@ class Controller:
         if self.actuator is None or self.busy or self.actuator.lent is not None:
             return False
         with self.at_work():
-            custody.catch_up(self)
+            external_writes.catch_up(self)
             self.attempt(Task.BUFFERS, self.state.buffers.restore, True)
             if (fault := self.monitor.find_bad_state("stored_state")) is None:
                 return False
             self.share_setbacks()
-            custody.take_in_edits(self)
+            external_writes.take_in_edits(self)
             seen = Observation(self.step, None, None, origin=fault.cause, corrupt=True)
             self.carry_out(self.ask(self.policy.decide, seen), fault)
         return True
@@ -169,14 +169,14 @@ class Controller:
             self._requests.append((question, *arguments))
         elif not self.replaying:
             with self.at_work():
-                custody.catch_up(self)
-                custody.take_in_edits(self)
+                external_writes.catch_up(self)
+                external_writes.take_in_edits(self)
                 self.carry_out(self.ask(question, self.policy, self.step, *arguments))
 
     def carry_out(self, plan: Plan | None, fault: Fault | None = None) -> None:
         """For a plan that comes with no step."""
         if plan is not None:
-            custody.move_snapshots(self, plan, corrupt=fault is not None)
+            external_writes.move_snapshots(self, plan, corrupt=fault is not None)
             self.publish(plan)
             if plan.stop is not None:
                 self.stop(plan, fault)
@@ -192,8 +192,8 @@ class Controller:
         if self.first_step is None:
             self.recorder.start(self.step, Ranks(self.process_group), self.config)
         else:
-            custody.catch_up(self)
-            custody.take_in_edits(self)
+            external_writes.catch_up(self)
+            external_writes.take_in_edits(self)
         self.halt(fault, BAD_IDS)
         return False
 
@@ -277,7 +277,7 @@ class Controller:
         rates = [
             {**place, "peak_lr": group.top, "cap": group.cap, "factor": group.scale}
             | {"final_lr": max(group.scheduled, 0.0) * group.scale}
-            for place, group in zip(self.state.places(), run.ceiling.groups, strict=False)
+            for place, group in zip(self.state.places(), run.lr_cap.groups, strict=False)
         ]
         return {"rates": rates, "several_losses": run.has_several_losses(self.step)}
 
@@ -289,7 +289,7 @@ class Controller:
         policy = self.ask(self.policy.export, lending)
         stored = checkpoint.dump(self.step, policy, self.recorder, self.scale.usable)
         carries = with_snapshot and not lending
-        if carries and (packed := self.attempt(Task.SNAPSHOTS, custody.pack, self)):
+        if carries and (packed := self.attempt(Task.SNAPSHOTS, external_writes.pack, self)):
             stored["snapshot"] = packed
         return stored
 

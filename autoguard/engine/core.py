@@ -20,7 +20,7 @@ from autoguard.act.scale import Scaling
 from autoguard.act.state import Stateful, TrainingState
 from autoguard.config import GuardConfig
 from autoguard.decide.policy import Policy
-from autoguard.engine import custody, errors, startup
+from autoguard.engine import errors, external_writes, startup
 from autoguard.engine.controller import Controller
 from autoguard.engine.resilience import Task, is_device_assert
 from autoguard.engine.step import Stepper
@@ -323,16 +323,16 @@ class Engine:
 
     @contextmanager
     def trusted_state(self) -> Iterator[None]:
-        """Inside, the state is finite and the best that is vouched for. The run is not changed."""
+        """Inside, the state is finite and the best that is known. The run is not changed."""
         control = self._control
         self.ensure_finite()
-        lent = custody.lend(control)
+        lent = external_writes.lend(control)
         try:
             yield
         finally:
             if lent:
                 with control.at_work():
-                    custody.catch_up(control)
+                    external_writes.catch_up(control)
 
     def expect_change(self, reason: str) -> None:
         if not isinstance(reason, str):
@@ -351,9 +351,9 @@ class Engine:
             return
         try:
             with control.at_work():
-                custody.catch_up(control)
+                external_writes.catch_up(control)
             self.ensure_finite()
-            control.between_steps(Policy.finish, custody.is_touched(control))
+            control.between_steps(Policy.finish, external_writes.is_touched(control))
         except RuntimeError as error:
             # This is often called in a `finally`, and must not bury the error that came first.
             if not is_device_assert(error):

@@ -11,7 +11,7 @@ from autoguard.diagnose import stopping
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.exceptions import CHECKS, NEVER
 from autoguard.diagnose.explain import explain
-from autoguard.engine import custody
+from autoguard.engine import external_writes
 from autoguard.engine.controller import Controller
 from autoguard.engine.resilience import Task, is_device_assert
 from autoguard.measure import shards
@@ -48,7 +48,7 @@ def is_bad_step(
         return fault is not None
     inspector.probe.pause()
     with control.at_work():
-        custody.catch_up(control)
+        external_writes.catch_up(control)
         return control.actuator.only_live_weights_raise(again, older.key, type(error))
 
 

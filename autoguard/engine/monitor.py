@@ -136,18 +136,18 @@ class Monitor:
     def measure(
         self,
         step: int,
-        team: list[int],
+        indices: list[int],
         scaling: Scaling,
         doubts: list[Scalar],
         can_compare: bool,
         has_news: bool,
-        moves_due: bool,
+        relative_updates_due: bool,
     ) -> Measured:
-        """A healthy step's one collective and one host read. The team's leader comes first."""
+        """A healthy step's one collective and one host read. The leading optimizer comes first."""
         meter, state = self.meter, self._state
-        members = self._members([state.optimizers[index] for index in team], scaling)
-        grown = state.has_grown(team[0], members[0][0]) or any(
-            state.has_grown(index, parameters_of(state.optimizers[index])) for index in team[1:]
+        members = self._members([state.optimizers[index] for index in indices], scaling)
+        grown = state.has_grown(indices[0], members[0][0]) or any(
+            state.has_grown(index, parameters_of(state.optimizers[index])) for index in indices[1:]
         )
         given, kept = len(meter.losses), len(self.window.recomputes)
         totals: list[Scalar] = [grown, not (can_compare and kept), kept < given, given]
@@ -155,14 +155,14 @@ class Monitor:
         totals += self._attempt(Task.EDITS, self.edits.look) or [0.0] * 3
         screen = self._attempt(Task.CHECKS, self.inspector.screen, meter.state_screen)
         meter.state_screen = meter.state_screen if screen is None else screen
-        norms = self._attempt(Task.GRADIENTS, self._norm, team, members, scaling)
+        norms = self._attempt(Task.GRADIENTS, self._norm, indices, members, scaling)
         norm, unclipped = norms or (None, 0.0)
         groups = [group for optimizer in state.optimizers for group in optimizer.param_groups]
         rates = [rate for optimizer in state.optimizers for rate in scheduled_rates(optimizer)]
         params = [param for own, _ in members for param in own]
-        idle = self._attempt(Task.CHECKS, self.inspector.screen_idle, team[0], params)
+        idle = self._attempt(Task.CHECKS, self.inspector.screen_idle, indices[0], params)
         totals += [unclipped, 0.0 if idle is None else idle]
-        if moves_due:
+        if relative_updates_due:
             moves = self._attempt(Task.UPDATES, self.movement.measure, self.edits.sampled[1])
             totals += [*(moves or ()), *[0.0] * len(groups)][: len(groups)]  # alike on all ranks
         has_news = has_news or bool(self._optional.failures) or self.inspector.has_news
@@ -173,9 +173,9 @@ class Monitor:
         left = reading.grad_norm or math.nan
         if unclipped > 0 and math.isfinite(left) and self.backward.was_clip(left):
             reading.grad_norm = math.sqrt(left**2 + unclipped)
-        seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, team[0])
+        seen = Observation(step, reading.loss, reading.grad_norm, reading.rates, indices[0])
         seen.can_compare, seen.regrouped = not lacking, bool(regrouped)
-        seen.moves = [move / ranks for move in rest[5:]]
+        seen.relative_updates = [move / ranks for move in rest[5:]]
         seen.decay = sum([d for g in groups if isinstance(d := g.get("weight_decay"), float)])
         seen.has_scheduler = "initial_lr" in groups[0]
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
@@ -280,11 +280,11 @@ class Monitor:
         return members
 
     def _norm(
-        self, team: list[int], members: list[Member], scaling: Scaling
+        self, indices: list[int], members: list[Member], scaling: Scaling
     ) -> tuple[Tensor | None, Scalar]:
         """This rank's share, and what a clip that nobody announced took from its square."""
         norms, taken = [], []
-        for index, (params, carried) in zip(team, members, strict=True):
+        for index, (params, carried) in zip(indices, members, strict=True):
             unseen = index not in self.meter.early_norms and (
                 scaling.scale is not None or not scaling.active
             )

@@ -17,11 +17,12 @@ from autoguard.decide.plan import Plan
 from autoguard.decide.policy import HEAVY
 from autoguard.diagnose import ids
 from autoguard.diagnose.origin import agree
-from autoguard.engine import custody, errors, startup
+from autoguard.engine import errors, external_writes, startup
+from autoguard.engine.actuator import BatchEvaluator
 from autoguard.engine.controller import BAD_IDS, Controller
 from autoguard.engine.monitor import Measured
+from autoguard.engine.optimizer_groups import OptimizerGroups, SharedStep
 from autoguard.engine.resilience import Task, is_device_assert
-from autoguard.engine.teams import Teams, Verdict
 from autoguard.measure.backward import has_other_hooks
 from autoguard.measure.gradients import parameters_of
 
@@ -32,7 +33,7 @@ class Stepper:
     """`run` is the flow, and the methods below it are its stages, in order."""
 
     def __init__(self, control: Controller) -> None:
-        self._control, self._teams = control, Teams()
+        self._control, self._groups = control, OptimizerGroups()
         self._knows_of_bug = False
 
     def run(self, index: int, update: Update, scaling: Scaling) -> None:
@@ -45,17 +46,17 @@ class Stepper:
         with control.at_work():
             try:
                 optimizers = control.state.optimizers
-                if verdict := self._teams.follow(index, optimizers[index], passes, monitor.meter):
-                    self._follow(verdict, index, update)
+                if shared := self._groups.follow(index, optimizers[index], passes, monitor.meter):
+                    self._follow(shared, index, update)
                     return
-                verdict = self._teams.lead(index, optimizers)
-                now = self._measure(verdict.team, scaling)
-                verdict.passes = now.passes
+                shared = self._groups.lead(index, optimizers)
+                now = self._measure(shared.members, scaling)
+                shared.passes = now.passes
                 if now.seen.grad_norm is None and Task.GRADIENTS not in control.optional.given_up:
-                    self._pass_without_gradients(verdict, now, update)
+                    self._pass_without_gradients(shared, now, update)
                 else:
                     self._inspect(now, scaling)
-                    self._carry_out(self._decide(now), verdict, now, update, scaling)
+                    self._carry_out(self._decide(now), shared, now, update, scaling)
             except BaseException as error:
                 if control.actuator is not None:
                     control.actuator.note_unfinished(control.policy.history)
@@ -68,7 +69,7 @@ class Stepper:
                     control.ids.retire()
                     control.state.first_values.clear()
 
-    def _measure(self, team: list[int], scaling: Scaling) -> Measured:
+    def _measure(self, group: list[int], scaling: Scaling) -> Measured:
         control = self._control
         monitor, starting = control.monitor, control.first_step is None
         if starting:
@@ -78,7 +79,7 @@ class Stepper:
                 control.first_step = control.actuator = None  # the next step starts again
                 raise
         startup.check_even(control.replicated)
-        custody.catch_up(control)
+        external_writes.catch_up(control)
         can_compare, lost, doubts = False, False, []
         if (actuator := control.actuator) is not None:
             can_compare, lost = actuator.can_compare, bool(actuator.store.lost)
@@ -88,14 +89,20 @@ class Stepper:
         if control.bad_ids is not None:
             monitor.meter.state_screen = math.nan
         now = monitor.measure(
-            control.step, team, scaling, doubts, can_compare, lost, control.policy.moves_due
+            control.step,
+            group,
+            scaling,
+            doubts,
+            can_compare,
+            lost,
+            control.policy.relative_updates_due,
         )
         now.seen.remaining = control.remaining
         if doubts and actuator is not None:
             actuator.store.confirm(now.doubts, control.policy.history.keys())
         if now.reading.has_news:
             control.share_setbacks()
-        edited = custody.take_in_edits(control, now.edit_sizes)
+        edited = external_writes.take_in_edits(control, now.edit_sizes)
         if now.pruned:
             control.carry_out(control.ask(control.policy.expect_change, control.step, "pruning"))
         if control.policy.run.edit_pending and actuator is not None:
@@ -136,13 +143,10 @@ class Stepper:
     def _decide(self, now: Measured) -> Plan:
         control = self._control
         before = copy.deepcopy(control.policy) if self._knows_of_bug and control.actuator else None
-        plan = control.ask(control.policy.decide, now.seen)
-        while plan is not None and (plan.compare or plan.probe is not None):
-            assert control.actuator is not None
-            if plan.compare:
-                plan = control.ask(control.policy.hear, control.actuator.compare(plan.compare, now))
-            else:
-                plan = control.ask(control.policy.hear, control.actuator.slope(plan.probe, now))
+        evaluator = control.actuator and BatchEvaluator(control.actuator, now)
+        plan = control.ask(control.policy.decide, now.seen, evaluator)
+        if evaluator and evaluator.error:
+            raise evaluator.error
         plan = plan or Plan(update=math.isfinite(now.seen.grad_norm or 0.0))
         if before is not None and any(decision.action in HEAVY for decision in plan.decisions):
             self._knows_of_bug = False
@@ -152,7 +156,7 @@ class Stepper:
         return plan
 
     def _carry_out(
-        self, plan: Plan, verdict: Verdict, now: Measured, update: Update, scaling: Scaling
+        self, plan: Plan, shared: SharedStep, now: Measured, update: Update, scaling: Scaling
     ) -> None:
         control = self._control
         seen, actuator, applied = now.seen, control.actuator, False
@@ -160,18 +164,18 @@ class Stepper:
             plan.left_to_scaler = scaling.active and not math.isfinite(seen.grad_norm or 0.0)
             plan.update = not plan.left_to_scaler
         elif seen.optimizer in actuator.stale:
-            actuator.stale.difference_update(verdict.team)
+            actuator.stale.difference_update(shared.members)
             plan.update = plan.left_to_scaler = False
-        verdict.loss, verdict.left_to_scaler = now.reading.own_loss, plan.left_to_scaler
+        shared.loss, shared.left_to_scaler = now.reading.own_loss, plan.left_to_scaler
         try:
             if plan.decisions:
                 plan.decisions = control.monitor.annotate(plan.decisions, now)
             if actuator is not None:
                 actuator.before_update(plan, now, control.policy.history)
             if plan.update:
-                verdict.update = applied = self._update(plan, now, update)
-            elif verdict.team[1:]:
-                self._follow(verdict, seen.optimizer, update)
+                shared.update = applied = self._update(plan, now, update)
+            elif shared.members[1:]:
+                self._follow(shared, seen.optimizer, update)
         finally:
             try:
                 if actuator is not None:
@@ -184,7 +188,7 @@ class Stepper:
         """The policy has booked all of this, so an interrupt must not keep it from happening."""
         assert self._control.actuator is not None
         self._control.actuator.after_update(plan, now, applied)
-        custody.move_snapshots(self._control, plan, now.seen.corrupt, now)
+        external_writes.move_snapshots(self._control, plan, now.seen.corrupt, now)
 
     def _update(self, plan: Plan, now: Measured, update: Update) -> bool:
         """Returns whether the update stands."""
@@ -201,21 +205,19 @@ class Stepper:
             control.attempt(Task.EDITS, control.monitor.edits.updated)
         return sound
 
-    def _follow(self, verdict: Verdict, index: int, update: Update) -> None:
+    def _follow(self, shared: SharedStep, index: int, update: Update) -> None:
         """One optimizer's part in a step that has been judged."""
         control = self._control
         params = parameters_of(control.state.optimizers[index])
-        spared = verdict.left_to_scaler and bool(
-            control.monitor.meter.whole_norm(params).isfinite()
-        )
+        spared = shared.left_to_scaler and bool(control.monitor.meter.whole_norm(params).isfinite())
         if control.actuator is not None:
             control.actuator.stale.discard(index)
-        if verdict.update or spared:
+        if shared.update or spared:
             try:
                 first = control.step - 1 == control.first_step
                 control.monitor.watch_update(index, self._at_its_rate(index, update), first)
             finally:
-                control.attempt(Task.EDITS, control.monitor.edits.updated, verdict.update)
+                control.attempt(Task.EDITS, control.monitor.edits.updated, shared.update)
             self._after_acting(Plan(), index, applied=True)
         elif control.actuator is not None:
             control.actuator.withhold(index)
@@ -225,7 +227,7 @@ class Stepper:
         if control.actuator is None or control.policy.cut is None:
             return update
         first_group = sum(len(optimizer.param_groups) for optimizer in optimizers[:index])
-        scales = control.policy.run.ceiling.scales[first_group:]
+        scales = control.policy.run.lr_cap.scales[first_group:]
         return partial(with_scaled_rates, optimizers[index], scales, update)
 
     def _after_acting(self, plan: Plan, index: int, applied: bool) -> None:
@@ -256,15 +258,15 @@ class Stepper:
             tally.applied += 1
         else:
             tally.count_lost_step(plan.decisions, seen.overflow)
-        row = (control.step, seen.loss, seen.grad_norm, run.risk, run.ceiling.rate, plan.clip)
+        row = (control.step, seen.loss, seen.grad_norm, run.risk, run.lr_cap.rate, plan.clip)
         control.publish(plan)
         control.attempt(Task.METRICS, control.recorder.measure, row)
         control.step += 1
         if plan.stop is not None:
             control.stop(plan, None)
 
-    def _pass_without_gradients(self, verdict: Verdict, now: Measured, update: Update) -> None:
-        control, verdict.update = self._control, True
+    def _pass_without_gradients(self, shared: SharedStep, now: Measured, update: Update) -> None:
+        control, shared.update = self._control, True
         if now.seen.loss is not None and has_other_hooks(now.params):
             startup.refuse(startup.IN_BACKWARD)
         self._check(now)

@@ -13,7 +13,7 @@ from autoguard.engine.startup import Unsupported
 from autoguard.integrations.base import GuardCallback
 from autoguard.integrations.closures import Closure
 from autoguard.launch.command import VARIABLE
-from autoguard.launch.seams import say_unguarded
+from autoguard.launch.patches import say_unguarded
 from autoguard.measure.ranks import Ranks
 
 logger = logging.getLogger("autoguard")

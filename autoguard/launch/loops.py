@@ -16,14 +16,14 @@ from autoguard import upstream
 from autoguard.act.comparison import Recompute
 from autoguard.act.state import Partitions
 from autoguard.diagnose.hooks import Hook
-from autoguard.engine.teams import FIRST_STEPS
+from autoguard.engine.optimizer_groups import FIRST_STEPS
 from autoguard.integrations.base import Method, patch
 from autoguard.integrations.closures import Closures
 from autoguard.integrations.optimizer import STATE_KEY, split_state
 from autoguard.launch import models
 from autoguard.launch.attached import mark_guarded
+from autoguard.launch.patches import say_unguarded
 from autoguard.launch.runs import AttachedEngine, Run
-from autoguard.launch.seams import say_unguarded
 from autoguard.measure.gradients import parameters_of
 
 TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.trainer")

@@ -18,7 +18,8 @@ class Observation:
         decay: The sum of the groups' weight decays.
         has_scheduler: A scheduler sets the rates, so a sudden drop is no correction by hand.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
-        moves: For each group, how far it has moved since this was last measured.
+        relative_updates: For each group, how far its weights have moved since this was last
+            measured, as a share of their first size.
         weight_norm: The size of all the weights, at the steps where the state was checked.
         remaining: The steps that the run has left, where a trainer says so.
         regrouped: Parameters were added or unfrozen, so the norm may settle at a new level.
@@ -35,7 +36,7 @@ class Observation:
     decay: float = 0.0
     has_scheduler: bool = False
     overflow: bool = False
-    moves: Sequence[float] = ()
+    relative_updates: Sequence[float] = ()
     weight_norm: float | None = None
     remaining: float = math.inf
     regrouped: bool = False

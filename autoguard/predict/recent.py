@@ -62,7 +62,8 @@ class Recent:
             self.losses.append(seen.loss)
             if self.first is None:
                 self.first = seen.loss
-            elif len(self.losses) == self.age == t.STREAK:  # the very first may be an outlier
+            elif len(self.losses) == self.age == t.OPENING_STEPS:
+                # The very first may be an outlier.
                 self.first = min(self.first, max(self.losses[1:]) + t.ABSURD * abs(seen.loss))
         if seen.grad_norm:
             self.norms.append(seen.grad_norm)

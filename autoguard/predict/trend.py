@@ -6,8 +6,8 @@ from typing import NamedTuple
 from autoguard import thresholds as t
 
 
-class Era(NamedTuple):
-    """The means of some blocks. The older the run, the longer its eras, so a few cover its past.
+class Bucket(NamedTuple):
+    """The means of some blocks. The older the run, the longer they are, so a few cover its past.
 
     Attributes:
         start: The updates before it, since the baseline began.
@@ -20,7 +20,7 @@ class Era(NamedTuple):
     noise: float
     norm: float
     rate: float
-    move: float
+    relative_update: float
 
 
 class Trend(NamedTuple):
@@ -43,28 +43,30 @@ class Trend(NamedTuple):
     steps: int
 
 
-def extended(eras: Sequence[Era], block: Era) -> list[Era]:
-    kept = [era for era in eras if era.end * t.PAST > block.end]
-    if not kept or kept[-1].end >= max(t.RISE * kept[-1].start, kept[-1].start + 2 * t.BLOCK):
+def extended(buckets: Sequence[Bucket], block: Bucket) -> list[Bucket]:
+    kept = [bucket for bucket in buckets if bucket.end * t.PAST > block.end]
+    if not kept or kept[-1].end >= max(
+        t.BUCKET_GROWTH * kept[-1].start, kept[-1].start + 2 * t.BLOCK
+    ):
         return [*kept, block]
     last = kept.pop()
     share = (block.end - last.end) / (block.end - last.start)
     means = (old + share * (new - old) for old, new in zip(last[2:], block[2:], strict=True))
-    return [*kept, Era(last.start, block.end, *means)]
+    return [*kept, Bucket(last.start, block.end, *means)]
 
 
-def measure(eras: Sequence[Era], now: Era, first: float) -> Trend | None:
+def measure(buckets: Sequence[Bucket], now: Bucket, first: float) -> Trend | None:
     """None while the run has no past. `first` is the untrained loss."""
-    if not (past := [era for era in eras[:-1] if era.end <= now.start]):
+    if not (past := [bucket for bucket in buckets[:-1] if bucket.end <= now.start]):
         return None
-    _, ends, losses, noises, norms, rates, moves = zip(*past, strict=True)
+    _, ends, losses, noises, norms, rates, updates = zip(*past, strict=True)
     loss, noise, norm = min(losses), min(noises), min(norms)
     if not noise > 0:
         return None
     return Trend(
         norm=_rise(now.norm, norm),
         noise=_rise(now.noise, noise),
-        update=max(_rise(now.move, max(moves)), _rise(now.rate, max(rates))),
+        update=max(_rise(now.relative_update, max(updates)), _rise(now.rate, max(rates))),
         setback=(now.loss - loss) / noise,
         gain=(first - loss) / noise,
         steps=now.end - min(ends[noises.index(noise)], ends[norms.index(norm)]),

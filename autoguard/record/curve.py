@@ -7,13 +7,13 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median, median_low, quantiles
 
+from autoguard.predict.setback import allowed_rise
 from autoguard.record.text import number
 from autoguard.record.types import Metrics
 
 LEVEL_ROWS = 20  # logged steps whose median is the level of the loss, whatever single batches do
 DEAD_ROWS = 3  # last logged losses; one or two that are not finite may be bad batches
 OPENING_ROWS = 3  # first logged losses; their median is where the run began
-NOISE_MULTIPLE = 2  # of the usual change between rows; the level wanders less than this
 MEDIAN_OF_QUARTILE = 0.586  # for normal noise, the median change as a share of the upper quartile
 RUN_SETBACK = 0.2  # of the loss's scale; the lowest of many levels is a lucky one, so this is wide
 
@@ -74,7 +74,7 @@ class LossCurve:
         # Near zero the loss is no scale for itself, but what the run had gained is one.
         gain = median_low(self._losses[:LEVEL_ROWS]) - then
         scale = max(abs(then), gain / 2 if math.isfinite(gain) else 0)
-        return now - then > max(NOISE_MULTIPLE * self.noise, share * scale)
+        return bool(now - then > allowed_rise(self.noise, least=share * scale))
 
     def setback(self, after: int) -> str:
         """Says how the loss ended above its best level since this step, if it did."""

@@ -125,7 +125,7 @@ def _what_to_try(setback: Setback, points: list[Point]) -> Iterator[Decision]:
     # As in training, only what comes out of the blue, at a rate that has worked, gets no cut.
     early = points[: setback.onset // 2] if setback.onset >= t.HISTORY else []
     worked = max((point.lr or 0.0 for point in early), default=0.0)
-    if rate and math.isfinite(rate) and (not setback.sudden or rate > t.RISE * worked):
+    if rate and math.isfinite(rate) and (not setback.sudden or rate > t.LR_RISE * worked):
         lower = t.CUT * min(rate, sound.lr or rate)
         message = f"it would have capped the learning rate at {lower:.3g}, in place of {rate:.3g}"
         cut = replace(rollback, action="lower_lr", message=message, evidence={})

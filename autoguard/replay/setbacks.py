@@ -12,6 +12,7 @@ from scipy.ndimage import maximum_filter, median_filter
 
 from autoguard import thresholds as t
 from autoguard.predict import stats
+from autoguard.predict.setback import allowed_rise
 
 WORSE = 0.05  # of the loss; healthy long runs wander by less, however quiet their batches
 WRECKED = 0.25  # of all that the run had gained; harder data seldom takes back as much
@@ -86,7 +87,8 @@ class _Curve:
         at_best = start + np.maximum.accumulate(np.where(self.held[start:] == best, rows, 0))
         noise = self.caution * t.NOISES * self.noise[at_best]
         lately = best[(at_best - start) // 2] - best
-        margin = np.maximum.reduce([noise, lately, self.caution * WORSE * np.abs(best)])
+        least = self.caution * WORSE * np.abs(best)
+        margin = allowed_rise(self.caution * self.noise[at_best], lately, least)
         # Near the untrained loss, as in a fine-tune, the gain is too small to be a unit.
         gain = np.maximum(self.first - best, 2 * np.abs(best))
         chance = np.where(best > 0, best * (self.scatter[at_best] - 1), 2 * noise)

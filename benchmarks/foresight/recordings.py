@@ -78,8 +78,8 @@ def _assessments(case: Case, curve: Curve, end: int | None, view: str) -> dict[i
     policy.begin(0)
     for step, (loss, norm) in enumerate(zip(curve.loss[:end], curve.grad_norm, strict=False)):
         seen = Observation(step, loss, norm, [curve.lr[step]] if "rate" in VIEWS[view] else [])
-        if "moves" in VIEWS[view] and policy.moves_due:
-            seen.moves = [curve.moves[step // BLOCK] / 1e6]  # only their ratios are to count
+        if "moves" in VIEWS[view] and policy.relative_updates_due:
+            seen.relative_updates = [curve.moves[step // BLOCK] / 1e6]  # only ratios count
         seen.regrouped = isinstance(case.job.event, Unfreeze) and step == case.job.event.at
         seen.overflow, seen.has_scheduler = case.job.fp16 and not seen.is_finite, True
         policy.decide(seen)

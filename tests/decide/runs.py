@@ -74,7 +74,7 @@ def too_fast(above):
     def fault(run, seen):
         if run.step and run.rate > above:
             run.weights.updates = 0
-        return replace(seen, moves=[100 * move for move in seen.moves])
+        return replace(seen, relative_updates=[100 * move for move in seen.relative_updates])
 
     return fault
 
@@ -86,7 +86,9 @@ def edit(step):
 def far_move(step):
     """The block that has this step moves the weights by twice their size."""
     return lambda run, seen: (
-        replace(seen, moves=[2.0]) if seen.moves and 0 < run.step - step <= 16 else None
+        replace(seen, relative_updates=[2.0])
+        if seen.relative_updates and 0 < run.step - step <= 16
+        else None
     )
 
 

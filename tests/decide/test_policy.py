@@ -81,7 +81,7 @@ def test_a_warm_up_from_next_to_nothing_is_no_jump_of_the_rate():
         def rate(self, step):
             return 1e-3 * min(1e-3 + step / 100, 1)
 
-    assert not simulate(stream=WarmUp).policy.run.ceiling.jumped
+    assert not simulate(stream=WarmUp).policy.run.lr_cap.jumped
 
 
 def test_stop_mode_never_repairs():

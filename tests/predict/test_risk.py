@@ -35,7 +35,12 @@ def test_a_rate_that_climbs_under_a_level_loss_is_warned_of():
 
 def test_a_rise_that_no_rate_shows_is_read_from_the_weights():
     def hidden(run, seen):
-        return replace(seen, moves=[m * 2 ** max(0, (run.step - 300) / 50) for m in seen.moves])
+        return replace(
+            seen,
+            relative_updates=[
+                m * 2 ** max(0, (run.step - 300) / 50) for m in seen.relative_updates
+            ],
+        )
 
     (warning,) = warnings_of(simulate(level_from(200), hidden, until=420))
     assert "the size of the updates" in warning.message
@@ -47,7 +52,7 @@ def test_the_norm_and_the_variance_warn_by_themselves_and_give_their_numbers(sta
         growth = 2 ** max(0, 4 * (run.step - start) / start)
         calm = run.stream.loss(run.weights)
         loss, norm = calm + (seen.loss - calm) * growth, seen.grad_norm * growth
-        return replace(seen, loss=loss, grad_norm=norm, rates=[], moves=[])
+        return replace(seen, loss=loss, grad_norm=norm, rates=[], relative_updates=[])
 
     run = simulate(level_from(200), shaken, steps=int(1.5 * start))
     warning = warnings_of(run)[0]
@@ -57,7 +62,7 @@ def test_the_norm_and_the_variance_warn_by_themselves_and_give_their_numbers(sta
     assert f"the gradient norm {numbers['norm_rise']:.1f}x" in warning.message
     assert f"the variance of the loss {numbers['variance_rise']:.1f}x" in warning.message
     assert f"within {numbers['over_steps']} steps" in warning.message
-    assert len(run.policy.run.progress.eras) < 8
+    assert len(run.policy.run.progress.history_buckets) < 8
 
 
 def test_a_growing_norm_counts_once_the_loss_has_stopped_falling():

@@ -38,9 +38,9 @@ class AfterImport:
 
 def _patch(module: Any) -> None:
     try:
-        from autoguard.launch import seams
+        from autoguard.launch import patches
 
-        seams.patch(module)
+        patches.patch(module)
     except Exception as error:
         problem = f"cannot attach to {module.__name__} in {sys.executable} ({error!r})"
         print(f"autoguard: {problem}; the program goes on unguarded", file=sys.stderr)

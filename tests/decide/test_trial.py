@@ -44,9 +44,9 @@ def test_no_trial_starts_that_the_remaining_steps_cannot_repay():
 
 def test_a_trial_that_is_cut_short_is_lost():
     run = simulate(too_fast(above=0), until=80)
-    assert run.policy.vouched() is run.policy.history.rival is not None
+    assert run.policy.best_known_snapshot() is run.policy.history.pre_rollback_state is not None
     assert Policy(run.config, run.policy.export()).cut == run.policy.cut < 1
-    assert Policy(run.config, run.policy.export(as_vouched=True)).cut is None
+    assert Policy(run.config, run.policy.export(as_best_known=True)).cut is None
     run.carry_out(run.policy.finish(run.step, touched=False))
     assert actions(run)[-2:] == ["undo_rollback", "relax"]
 
@@ -124,7 +124,9 @@ def dies(above, learns=False):
             if not learns:
                 run.weights.updates = -1  # this step's update makes it none
             if run.policy.run.budgets.updates > 16:
-                return replace(seen, moves=[move / 100 for move in seen.moves])
+                return replace(
+                    seen, relative_updates=[move / 100 for move in seen.relative_updates]
+                )
 
     return fault
 
@@ -144,6 +146,10 @@ def test_weights_that_come_to_rest_after_learning_are_left_alone():
 def test_a_move_that_went_unmeasured_is_no_collapse():
     def flat(run, seen):
         run.weights.updates = -1
-        return replace(seen, moves=[0.0]) if seen.moves and 40 < run.step < 80 else None
+        return (
+            replace(seen, relative_updates=[0.0])
+            if seen.relative_updates and 40 < run.step < 80
+            else None
+        )
 
     assert "rollback" not in actions(simulate(flat, steps=120))

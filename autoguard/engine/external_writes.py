@@ -105,7 +105,7 @@ def lend(control: "Controller") -> bool:
     if actuator is None or control.busy or actuator.lent is not None:
         return False
     with control.at_work():
-        if not (better := control.ask(control.policy.vouched)) or is_touched(control):
+        if not (better := control.ask(control.policy.best_known_snapshot)) or is_touched(control):
             return False
         actuator.exchange(better.key)
         control.monitor.restart()

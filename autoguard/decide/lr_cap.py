@@ -1,4 +1,4 @@
-"""A cut is a ceiling on the rate, since a rising warm-up would outgrow a multiplier."""
+"""A cut is a cap on the learning rate, since a rising warm-up would outgrow a multiplier."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ class Group:
 
 
 @dataclass(slots=True)
-class Ceiling:
+class LRCap:
     """The rates of all the groups.
 
     Attributes:
@@ -72,7 +72,7 @@ class Ceiling:
         before, now = self.scheduled, max(scheduled)
         by_hand = self._is_correction(before, now, has_scheduler)
         # A warm-up from next to nothing begins with a jump too, but goes on rising steeply.
-        stays = self.jumped and not by_hand and now < t.RISE * before
+        stays = self.jumped and not by_hand and now < t.LR_RISE * before
         self.jumped, self.flat, self.resumed = 0 < t.JUMP * before < now or stays, False, False
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             self.groups.append(Group(cap=self.cap))
@@ -96,13 +96,13 @@ class Ceiling:
         for group in self.groups:
             group.cap = None
 
-    def go_back_to(self, earlier: "Ceiling") -> None:
+    def go_back_to(self, earlier: "LRCap") -> None:
         """Takes back the cuts made since `earlier` was copied."""
         self.lift()
         for group, old in zip(self.groups, earlier.groups, strict=False):
             group.cap, group.peak = old.cap, max(old.peak, group.peak)
 
-    def copy(self) -> "Ceiling":
+    def copy(self) -> "LRCap":
         return replace(self, groups=[replace(group) for group in self.groups])
 
     def _is_correction(self, before: float, now: float, has_scheduler: bool) -> bool:
@@ -110,5 +110,5 @@ class Ceiling:
         if self.flat and not has_scheduler:
             return now < before
         # No step decay drops as steeply as two jumps.
-        drop = t.RISE if self.resumed else t.JUMP if self.jumped else t.JUMP**2
+        drop = t.LR_RISE if self.resumed else t.JUMP if self.jumped else t.JUMP**2
         return 0 < now * drop < before

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from autoguard.decide.policy import Policy
 from autoguard.thresholds import PATIENCE
 from tests.decide.runs import (
     Flat,
@@ -78,7 +77,7 @@ def test_a_jump_of_the_rate_that_the_run_has_taken_well_is_no_such_sign():
 
 def test_a_comparison_that_fails_leaves_the_loss_alone():
     run = simulate(damage(300), far_move(300), until=300)
-    run.policy.hear = lambda losses: Policy.hear(run.policy, None)
+    run.losses = lambda keys: None
     assert run.run().weights.damage == 0
 
 

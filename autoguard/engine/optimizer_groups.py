@@ -15,11 +15,11 @@ FIRST_STEPS = 16  # in which every optimizer is expected to step; a critic may t
 
 
 @dataclass(slots=True)
-class Verdict:
-    """Made when the first optimizer of a team steps. It holds for the others.
+class SharedStep:
+    """Made when the first optimizer of a group steps. Its decision holds for the others.
 
     Attributes:
-        team: The optimizers whose gradients were measured, the leader first.
+        members: The optimizers whose gradients were measured, the leader first.
         gradients: For the others, a mark of which tensors those were.
         passes: The backward passes that made them.
         loss: This rank's.
@@ -27,7 +27,7 @@ class Verdict:
         left_to_scaler: Some of the gradients overflowed, and only those optimizers may not.
     """
 
-    team: list[int]
+    members: list[int]
     gradients: dict[int, list[int]]
     passes: float = 0
     loss: float | None = None
@@ -36,35 +36,37 @@ class Verdict:
     followed: set[int] = field(default_factory=set)
 
 
-class Teams:
+class OptimizerGroups:
     """It learns who follows whom from the calls, and alike on all ranks."""
 
     def __init__(self) -> None:
-        self._last: Verdict | None = None
+        self._last: SharedStep | None = None
         self._steps = 0
         self._followers: dict[int, set[int]] = defaultdict(set)
         self._have_stepped: set[int] = set()
         self._same_loss: dict[tuple[int, int], bool] = {}
 
-    def lead(self, index: int, optimizers: Sequence[Optimizer]) -> Verdict:
-        """A new step. An optimizer that has yet to step is taken to be of the team."""
+    def lead(self, index: int, optimizers: Sequence[Optimizer]) -> SharedStep:
+        """A new step. An optimizer that has yet to step is taken to be of the group."""
         self._steps += 1
         self._have_stepped.add(index)
         is_early = self._steps <= FIRST_STEPS
         unknown = {*range(len(optimizers))} - self._have_stepped if is_early else ()
         partners = sorted(self._followers[index].union(unknown))
-        self._last = Verdict([index, *partners], {i: _mark(optimizers[i]) for i in partners})
+        self._last = SharedStep([index, *partners], {i: _mark(optimizers[i]) for i in partners})
         return self._last
 
-    def follow(self, index: int, optimizer: Optimizer, passes: int, meter: Meter) -> Verdict | None:
-        """Collective. The verdict, if one holds. `passes` are those since the last step."""
+    def follow(
+        self, index: int, optimizer: Optimizer, passes: int, meter: Meter
+    ) -> SharedStep | None:
+        """Collective. The step that it shares, if any. `passes` are those since the last step."""
         last, losses = self._last, meter.losses
-        if last is None or not last.passes or index in (last.team[0], *last.followed):
+        if last is None or not last.passes or index in (last.members[0], *last.followed):
             return None
         fresh = bool(passes) or last.gradients.get(index) not in (None, _mark(optimizer))
         if meter.ranks.size > 1:
             fresh = bool(meter.ranks.sum(torch.tensor([float(fresh)])))
-        pair = last.team[0], index
+        pair = last.members[0], index
         if losses and not fresh and pair not in self._same_loss:
             # A GAN may make both of its passes before either step.
             own = sum(map(float, losses)) / len(losses)
@@ -78,7 +80,7 @@ class Teams:
         self._have_stepped.add(index)
         self._followers[pair[0]].add(index)
         last.followed.add(index)
-        return last if index in last.team else None
+        return last if index in last.members else None
 
 
 def _mark(optimizer: Optimizer) -> list[int]:

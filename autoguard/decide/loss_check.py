@@ -1,0 +1,51 @@
+"""Whether a lower loss means better weights. It does if the loss is what the gradient descends."""
+
+from autoguard import thresholds as t
+from autoguard.decide.actions import Action, notice
+from autoguard.decide.context import StepContext
+from autoguard.predict.stats import median
+
+
+def read_slope(step: StepContext) -> None:
+    """One reading of the loss's slope along the gradient, over the gradient's norm."""
+    run, evaluator = step.run, step.evaluator
+    if evaluator is None or step.config.loss_judges is not None or len(run.slopes) >= t.READINGS:
+        return
+    change = min(t.PROBE * abs(step.seen.loss or 0.0), step.recent.noise or float("inf"))
+    slope = evaluator.slope(change)
+    if slope is not None and abs(slope - 1) > t.SLOPE_WITHIN:
+        nearer = evaluator.slope(change / t.NEARER)  # around wrecked weights the loss is rugged
+        slope = nearer if nearer is not None and abs(nearer - 1) <= t.SLOPE_WITHIN else slope
+    run.slopes.append(slope)
+
+
+def can_loss_judge(step: StepContext) -> tuple[bool | None, list[Action]]:
+    """The answer, which is None until it is known, and the notice that says so the first time."""
+    run = step.run
+    if step.config.loss_judges is not None:
+        return step.config.loss_judges, []
+    if run.has_several_losses(step.seen.step):
+        return _conclude(step, False, "the weights follow several losses in turn")
+    if step.evaluator is None:  # with no measurement, only a loss that began well above zero
+        return step.recent.level > -step.untrained_loss < 0, []
+    read_slope(step)
+    if len(run.slopes) < t.READINGS:
+        return None, []
+    # A surrogate gives clean readings. Dropout and wrecked weights often give none.
+    if not (clean := [slope for slope in run.slopes if slope is not None]):
+        return _conclude(step, True, "its slope along the gradient could not be measured")
+    # The same reading on every batch is a constant factor, as of a summed accumulation.
+    steady = len(clean) == t.READINGS and max(clean) < (1 + t.PROBE) * min(clean)
+    judges = steady or abs(median(clean) - 1) <= t.SLOPE_WITHIN
+    why = f"its slope along the gradient is {median(clean):.2f} of the norm"
+    return _conclude(step, judges, why)
+
+
+def _conclude(step: StepContext, judges: bool, why: str) -> tuple[bool, list[Action]]:
+    step.run.cannot_judge = not judges
+    reason, message = "loss_judges", f"the loss is taken to tell better weights from worse: {why}"
+    if not judges:
+        left = "only absurd and non-finite steps are answered"
+        reason = "loss_cannot_judge"
+        message = f"the loss cannot judge the weights, as {why}; {left}"
+    return judges, [notice(reason, message)] if step.run.first_time(reason) else []

@@ -1,0 +1,48 @@
+"""The cooldown phase: the wait after a remedy, at whose end a cut is eased."""
+
+from dataclasses import dataclass
+
+from autoguard import thresholds as t
+from autoguard.decide.actions import Action, RaiseCap
+from autoguard.decide.context import StepContext
+
+
+@dataclass(slots=True)
+class Cooldown:
+    """Until it is over, new trouble counts as the same, a cut stays, and a lost trial is not
+    repeated. It doubles while trouble keeps coming.
+
+    Attributes:
+        until: A step.
+        wait: Its length.
+        lost_at: The rate that won the last trial, if the remedy lost it.
+        repeats: Rollbacks in a row that led to no progress.
+    """
+
+    until: int = 0
+    wait: int = 0
+    lost_at: float | None = None
+    repeats: int = 0
+
+    def begin(self, step: int, lost_at: float | None = None) -> None:
+        """A wait that is still running is only renewed."""
+        if self.is_over(step):
+            self.wait = 2 * self.wait if step < self.until + self.wait else t.WAIT
+        self.until, self.lost_at = step + self.wait, lost_at
+
+    def is_over(self, step: int) -> bool:
+        return step >= self.until
+
+    def allows_trial(self, step: StepContext) -> bool:
+        if self.lost_at is None or self.is_over(step.seen.step):
+            return True
+        return step.run.lr_cap.rate > 2 * self.lost_at
+
+    def review(self, step: StepContext) -> list[Action]:
+        """The cap doubles if the updates would still be no larger than the cut aimed at."""
+        lr_cap, block = step.run.lr_cap, step.run.progress.blocks[-1]
+        if lr_cap.cap is None or not self.is_over(step.seen.step):
+            return []
+        uses = zip(lr_cap.groups, block.rates, block.relative_updates, strict=False)
+        has_room = all(size * (group.cap or 0.0) <= t.AIM / 2 * rate for group, rate, size in uses)
+        return [RaiseCap()] if has_room else []

@@ -1,0 +1,55 @@
+"""The healthy phase changes nothing. It watches for a high loss, and for too large updates."""
+
+from dataclasses import dataclass
+
+from autoguard import thresholds as t
+from autoguard.decide.actions import Action, Finding, Investigate, Restart, TryLowerRate
+from autoguard.decide.context import StepContext
+from autoguard.decide.loss_check import can_loss_judge
+from autoguard.record.text import number
+
+
+@dataclass(slots=True)
+class Healthy:
+    """Attributes:
+    tolerated_loss_rise: A rise that the data keeps causing. It halves over the run's age.
+    too_fast: The weights have moved far for nothing, and that has yet to be answered.
+    """
+
+    tolerated_loss_rise: float = 0.0
+    too_fast: bool = False
+
+    def check_loss(self, step: StepContext) -> list[Action]:
+        progress = step.run.progress
+        if progress.best is None or not step.recent.losses:
+            return []
+        allowed = max(progress.margin(step.untrained_loss), t.TOLERANCE * self.tolerated_loss_rise)
+        return [Investigate()] if step.recent.latest - progress.best.loss > allowed else []
+
+    def note_block(self, step: StepContext, is_suspect: bool) -> None:
+        run, progress, updates = step.run, step.run.progress, step.run.budgets.updates
+        self.tolerated_loss_rise *= 0.5 ** (t.BLOCK / updates)
+        # A loss that has risen is for the comparison to explain, and one block says little.
+        if progress.blocks[-1].relative_update > t.WILD or (not is_suspect and updates > t.BLOCK):
+            drifts = progress.drift_without_progress > step.caution * t.FAR
+            self.too_fast |= bool(step.recent.losses) and drifts
+        self.too_fast |= progress.has_collapsed(run.update_per_lr, step.untrained_loss)
+
+    def answer_too_fast(self, step: StepContext) -> list[Action]:
+        """It takes a few steps to learn whether the loss can judge."""
+        judges, notices = can_loss_judge(step)
+        if judges is None:
+            return []
+        run, block, self.too_fast = step.run, step.run.progress.blocks[-1], False
+        if judges and run.progress.has_collapsed(run.update_per_lr, step.untrained_loss):
+            stopped = (
+                f"the weights have stopped moving, with the loss still at {number(block.loss)}"
+            )
+            return [*notices, Restart(Finding("collapse", stopped))]
+        if judges or block.relative_update > t.WILD:
+            moved = (
+                f"the weights moved by {number(block.relative_update)} times their first size in "
+                f"{t.BLOCK} steps, and the loss stayed at {number(block.loss)}"
+            )
+            return [*notices, TryLowerRate(Finding("contest", moved), judges)]
+        return notices

@@ -1,0 +1,56 @@
+"""The trial phase: a remedy must clearly beat the state that it replaced, or that comes back."""
+
+import math
+from dataclasses import dataclass, field
+
+from autoguard import thresholds as t
+from autoguard.decide.actions import Action, KeepRemedy, UndoRemedy
+from autoguard.decide.context import LIVE, StepContext
+from autoguard.decide.lr_cap import LRCap
+from autoguard.predict.stats import median
+
+
+@dataclass(slots=True)
+class Trial:
+    """The state that was replaced is the history's `pre_rollback_state`.
+
+    Attributes:
+        began: The count of updates of the weights that it began from.
+        ends: The same, at its verdict.
+        lr_cap: The rates before it.
+        ahead: As far as is known, the remedy is the better of the two.
+        edited: The replaced state holds an edit that no snapshot does.
+        leads: At its last steps, by how much the remedy was better.
+    """
+
+    began: int
+    ends: int
+    lr_cap: LRCap
+    ahead: bool
+    edited: bool = False
+    leads: list[float] = field(default_factory=list)
+
+    @property
+    def is_one_batch(self) -> bool:
+        """It only asks whether older weights can take the next batch."""
+        return self.ends == self.began
+
+    def review(self, step: StepContext) -> list[Action]:
+        """At equal age, on the same batches if they can be evaluated again."""
+        run, recent, replaced = step.run, step.recent, step.run.history.pre_rollback_state
+        left, theirs = self.ends - run.budgets.updates, replaced and replaced.recents.get(run.lead)
+        if replaced is None or not theirs or self.is_one_batch or run.cannot_judge:
+            return [KeepRemedy(won=False)]
+        if left >= t.FEW and (self.ahead or left % t.BLOCK):
+            return []
+        losses = step.losses_on(LIVE, replaced.key)
+        lead = losses[replaced.key] - losses[LIVE] if losses else theirs.level - recent.latest
+        needed = t.CLEAR_WIN * abs(step.untrained_loss - min(theirs.level, recent.level))
+        if left >= t.FEW:
+            self.ahead = lead > max(needed, recent.noise)
+            return []
+        self.leads.append(math.inf if math.isnan(lead) else lead)
+        if left > 0:
+            return []
+        final_lead = median(self.leads) if losses else theirs.level - recent.level
+        return [KeepRemedy(won=True) if final_lead > needed else UndoRemedy()]

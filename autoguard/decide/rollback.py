@@ -1,0 +1,179 @@
+"""The heavy remedy: go back to a snapshot, at a lower learning rate if that is the likely cause.
+
+Unless the fault is plain it is a trial, and what it replaced comes back if it does not clearly win.
+"""
+
+from autoguard import thresholds as t
+from autoguard.decide import cut, messages
+from autoguard.decide.actions import Finding
+from autoguard.decide.phases.trial import Trial
+from autoguard.decide.planner import Planner
+from autoguard.decide.snapshot_history import Snapshot
+from autoguard.predict.recent import Step
+
+
+def undo_fault(planner: Planner, finding: Finding, untested: bool) -> None:
+    step, run, phases = planner.step, planner.run, planner.phases
+    blown_up = (
+        step.kind is Step.ABSURD or phases.suspect is not None or run.expected_update > t.FIRST_MOVE
+    )
+    # A non-finite value with a known origin, out of a calm run. No cut cures that.
+    bug = step.seen.origin is not None and not (blown_up or run.lr_cap.jumped)
+    share = t.CUT if not bug and _blames_rate(planner) else None
+    cause = None if step.kind is Step.NON_FINITE and not blown_up else "unknown"
+    if step.config.mode == "stop":
+        planner.stop(finding, "learning_rate" if share and cause else cause, spare_edit=False)
+    elif bug and (repeats := phases.cooldown.repeats) >= t.BUG_REPEATS:
+        finding = finding.adding(f", again after {repeats} rollbacks", "fault_returns")
+        planner.stop(finding, spare_edit=False)
+    else:
+        sound = phases.sound_snapshot(run.history)
+        lack = _go_back(planner, finding, sound, share, 0 if untested else None, not untested)
+        if lack and (lack.reason != "no_snapshot" or step.seen.corrupt):
+            planner.stop(lack, cause, spare_edit=False)
+
+
+def try_remedy(planner: Planner, finding: Finding, damaged: bool, judge: bool = True) -> None:
+    """A run that is finite is never stopped for want of a remedy."""
+    step, run, cooldown = planner.step, planner.run, planner.phases.cooldown
+    share = t.CUT if not damaged or _blames_rate(planner) else None
+    if step.config.mode == "stop":
+        if damaged:
+            planner.stop(finding, "learning_rate" if share else "unknown")
+        return
+    if not cooldown.allows_trial(step):
+        return
+    shortest = t.SHORTEST_TRIAL if judge else None
+    if (lack := _go_back(planner, finding, run.history.best(), share, shortest, damaged)) is None:
+        return
+    if lack.reason != "too_late":
+        cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
+        until = f"at this rate, no remedy is tried for that until step {cooldown.until}"
+        planner.log("warn", lack.adding(f". The run is finite: {until}", "stood_down"))
+    elif run.first_time("too_late"):
+        planner.log("warn", lack, notice=True)
+
+
+def restart(planner: Planner, finding: Finding) -> None:
+    """The run has nothing to lose, and no snapshot but the first is known to be alive.
+
+    Dead weights do not show how far too fast they were, so the cut is twice as deep.
+    """
+    if planner.step.config.mode == "stop":
+        planner.stop(finding, "learning_rate")
+    elif planner.phases.cooldown.allows_trial(planner.step):
+        first = next(iter(planner.run.history.usable()), None)
+        _go_back(planner, finding, first, t.CUT**2, t.SHORTEST_TRIAL, ahead=True)
+
+
+def undo_remedy(planner: Planner, restore: bool = True) -> None:
+    """Ends a lost trial. The weights that it replaced come back if `restore`; the rate, always."""
+    step, run, phases = planner.step, planner.run, planner.phases
+    trial, replaced = phases.trial, run.history.pre_rollback_state
+    assert trial is not None
+    lost = Finding("no_better", "the remedy did no better than what it replaced")
+    phases.end_trial(run.history)
+    if replaced is not None and restore:
+        planner.log(
+            "undo_rollback",
+            lost.adding(f"; brought back the weights of step {replaced.step}"),
+            restored_steps=replaced.updates - trial.began,
+            discarded_steps=run.budgets.updates - trial.began,
+        )
+        streak = step.recent.streak and t.BAD_STREAK + 1
+        planner.restore(replaced)
+        run.history.snapshots.append(replaced)
+        replaced.good, run.edit_pending = not streak, trial.edited
+        if streak:  # the bad batches go on, and have had their test
+            run.recents.setdefault(step.seen.optimizer, step.recent).streak = streak
+        else:
+            planner.new_baseline()
+    before = run.lr_cap.rate
+    run.lr_cap.go_back_to(trial.lr_cap)
+    phases.cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
+    if (rate := run.lr_cap.rate) != before:
+        done = f"; took the cut back, so the learning rate is {rate:.3g}"
+        planner.log("relax", lost.adding(done), before)
+
+
+def _blames_rate(planner: Planner) -> bool:
+    """Only what comes out of the blue, at a rate that has worked, gets a retry with no cut."""
+    run, suspect, cooldown = planner.run, planner.phases.suspect, planner.phases.cooldown
+    returned = not cooldown.is_over(planner.step.seen.step) and cooldown.lost_at is None
+    risen = run.lr_cap.jumped or run.lr_cap.rate > t.LR_RISE * run.progress.proven_rate
+    crept = suspect is not None and not suspect.sudden
+    return returned or risen or crept or run.progress.best is None
+
+
+def _go_back(
+    planner: Planner,
+    finding: Finding,
+    sound: Snapshot | None,
+    share: float | None,
+    shortest: int | None,
+    ahead: bool,
+) -> Finding | None:
+    """Returns the finding with whatever is lacking for a rollback, or None if one is made.
+
+    Args:
+        planner: Of this step.
+        finding: What is being answered.
+        sound: The newest snapshot that may be gone back to.
+        share: The most of the learning rate that is left. None for no cut.
+        shortest: The fewest steps of the trial. None for no trial.
+        ahead: The snapshot is known to be better than the live weights.
+    """
+    step, run, phases = planner.step, planner.run, planner.phases
+    config, budgets, cooldown = step.config, run.budgets, phases.cooldown
+    if sound is None:
+        return finding.adding(", and there is no snapshot to go back to", "no_snapshot")
+    target, rates = cut.aim(run, sound, share) if share and run.lr_cap.rate > 0 else (sound, None)
+    within = [
+        s for s in run.history.usable() if budgets.updates - s.updates <= config.max_rollback_steps
+    ]
+    if target not in within:
+        finding = finding.adding(", and its onset lies further back than max_rollback_steps allows")
+        if not within:
+            return finding.adding(", and no snapshot is nearer", "rollback_too_far")
+        target = within[0]
+    if budgets.rollbacks > config.max_rollbacks - 1:
+        return finding.adding(", and the rollbacks are spent", "rollback_budget")
+    if rates and budgets.cuts > config.max_lr_cuts - 1:
+        return finding.adding(", and the rate cuts are spent", "cut_budget")
+    discarded = budgets.updates - target.updates
+    if shortest is not None:
+        length = shortest and min(max(discarded, shortest), t.LONGEST_TRIAL)
+        if length and not ahead and step.seen.remaining < discarded + length:
+            return finding.adding(", but too few steps are left to repay a trial", "too_late")
+        if not (_open_trial(planner, target, length, ahead) or ahead or not length):
+            return finding.adding(", and there is no room to set the live weights aside", "no_room")
+    elif phases.trial is not None:  # the challenger begins again
+        phases.trial.began, phases.trial.leads = min(phases.trial.began, target.updates), []
+    done = finding.adding(f"; rolled back to step {target.step}")
+    planner.log("rollback", done, to_step=target.step, discarded_steps=max(discarded, 0))
+    stuck = not cooldown.is_over(step.seen.step) and discarded <= 2 * t.PROBATION
+    budgets.rollbacks, cooldown.repeats = budgets.rollbacks + 1, cooldown.repeats * stuck + 1
+    cooldown.begin(step.seen.step)
+    if rates:
+        before, budgets.cuts = run.lr_cap.rate, budgets.cuts + 1
+        run.lr_cap.cut(rates)
+        run.lr_cap.jumped = False
+        why = "the rate is the likely cause" if ahead else "a lower rate may do better"
+        planner.log(
+            "lower_lr", Finding(finding.reason, f"{why}; {messages.cut(run.lr_cap)}"), before
+        )
+    planner.restore(target)
+    return None
+
+
+def _open_trial(planner: Planner, target: Snapshot, length: int, ahead: bool) -> bool:
+    """If one is running, its challenger has failed, and the next meets the same replaced state."""
+    run, phases, ends = planner.run, planner.phases, target.updates + length
+    if phases.trial is not None:
+        if length:
+            phases.trial = Trial(target.updates, ends, phases.trial.lr_cap, phases.trial.ahead)
+    elif replaced := run.new_snapshot(planner.step.seen.step, run.budgets.updates, keep=target):
+        run.history.pre_rollback_state, planner.plan.stash = replaced, replaced.key
+        planner.plan.is_test = not ahead
+        phases.trial = Trial(target.updates, ends, run.lr_cap.copy(), ahead, run.edit_pending)
+    return phases.trial is not None
