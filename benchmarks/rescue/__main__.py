@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.rescue import classic, kinds, report
 from benchmarks.rescue.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.rescue.families import FAMILIES
-from benchmarks.rescue.pools import Selection
+from benchmarks.rescue.pools import POOLS, Selection
 from benchmarks.rescue.runner import run_pool
 from benchmarks.rescue.scoring import Result
 
@@ -22,7 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--pool",
         default="quick",
-        help="quick (default), tune, classic, classic-SEED, or aside-N, which is only to report",
+        help=f"{POOLS} (default: quick)",
     )
     parser.add_argument(
         "--size", type=int, help="failing draws, and as many healthy ones (default: one a kind)"

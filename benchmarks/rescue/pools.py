@@ -1,6 +1,6 @@
-"""The pools of draws: `tune`, `quick`, `aside-N` and `classic` (or `classic-SEED`).
+"""The pools of draws: `tune`, `quick`, `aside-N`, `classic[-SEED]`, `steady[-N]` and `steady-aside-N`.
 
-Only `aside-N` has the families that are set aside, and it has no others.
+Only the pools with `aside` in their name have the families that are set aside, and no others.
 
 In a generated pool, even indices are failing draws and odd ones healthy. Each half cycles through
 its kinds. An index stands for a few candidates, and its draw is the first that is confirmed.
@@ -15,7 +15,10 @@ from benchmarks.rescue.classic import classic_cases
 from benchmarks.rescue.families import has_learnt
 from benchmarks.rescue.kinds import FAILING, HEALTHY, LONG, Kind, among, draw_case
 from benchmarks.rescue.scoring import FAILED, Case, Draw, score
+from benchmarks.rescue.steady import has_gained, steady_slots
+from benchmarks.rescue.training import Run
 
+POOLS = "quick, tune, classic[-SEED] or steady[-N], or to report aside-N or steady-aside-N"
 CANDIDATES = 5  # for one index
 
 
@@ -25,7 +28,7 @@ class Selection:
 
     Attributes:
         size: Failing indices, and as many healthy ones; by default one of each kind. `classic`
-            ignores it.
+            and `steady` ignore it.
         kinds: Names of kinds, or `failing`, `healthy` and `gradual`.
     """
 
@@ -36,8 +39,8 @@ class Selection:
     indices: Collection[int] = ()
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"tune|quick|aside-\d+|classic(-\d+)?", self.pool):
-            raise ValueError(f"no pool {self.pool!r}: use tune, quick, aside-N or classic[-SEED]")
+        if not re.fullmatch(r"tune|quick|(steady-)?aside-\d+|(classic|steady)(-\d+)?", self.pool):
+            raise ValueError(f"no pool {self.pool!r}: use {POOLS}")
 
     def admits(self, case: Case) -> bool:
         labels = {case.kind, "healthy" if case.healthy else "failing"}
@@ -52,6 +55,8 @@ class Selection:
         """The candidates of each index that may pass the filters. Nothing is trained."""
         if self.pool.startswith("classic"):
             slots = [[case] for case in classic_cases(int(self.pool.partition("-")[2] or 0))]
+        elif self.pool.startswith("steady"):
+            slots = steady_slots(self.pool, CANDIDATES)
         else:
             counts = [self.size or len(_kinds(self.pool, healthy)) for healthy in (False, True)]
             indices = (index for index in range(2 * max(counts)) if index // 2 < counts[index % 2])
@@ -65,12 +70,17 @@ class Selection:
         fixed = self.pool.startswith("classic")
         for case in candidates:
             reference = cached_train(case.reference)
-            if not (fixed or has_learnt(case.family, reference.final)):
+            if not (fixed or self._has_learnt(case, reference)):
                 continue
             unguarded = reference if case.healthy else cached_train(case.job)
             if fixed or case.healthy or score(unguarded, reference) < FAILED:
                 return Draw(case, unguarded, reference) if self.admits(case) else None
         return None
+
+    def _has_learnt(self, case: Case, reference: Run) -> bool:
+        if self.pool.startswith("steady"):
+            return has_gained(reference)
+        return has_learnt(case.family, reference.final)
 
 
 def _kinds(pool: str, healthy: bool) -> list[Kind]:

@@ -57,6 +57,13 @@ def _mean_score(results: list[Result]) -> str:
     return f"{fmean(scores):.2f}" if scores else ""
 
 
+def _discarded(results: list[Result]) -> str:
+    """Only our guard says how many."""
+    ours = [each for each in _failing(results) if each.contender in OURS]
+    steps = [sum(decision.discarded for decision in each.run.decisions) for each in ours]
+    return f"{fmean(steps):.0f}" if steps else ""
+
+
 def _foreseen(results: list[Result]) -> str:
     leads = [-math.inf if each.lead is None else each.lead for each in _gradual(results)]
     if not leads:
@@ -97,6 +104,7 @@ TOTALS: dict[str, Measure] = {
     "healthy runs bit-identical": lambda rs: _share(r.identical for r in _healthy(rs)),
     f"failing runs that score {RESCUED}": _rescued,
     "their mean score, each between 0 and 1": _mean_score,
+    "the steps that rollbacks discarded, on average": _discarded,
     "those that end worse than unguarded": lambda rs: _share(r.is_worse for r in _failing(rs)),
     f"extra passes in {LONG:,}+ steps, steady data": lambda rs: _extra_passes(rs, False),
     f"extra passes in {LONG:,}+ steps, changing data": lambda rs: _extra_passes(rs, True),

@@ -17,7 +17,7 @@ NOISE = 16  # dimensions of the GAN's input
 PRETRAINING_STEPS = 400
 
 
-def _stack(
+def stack(
     inputs: int, width: int, depth: int, outputs: int, activation: type[nn.Module] = nn.ReLU
 ) -> nn.Sequential:
     layers = []
@@ -28,7 +28,7 @@ def _stack(
 
 
 def mlp(width: int, depth: int) -> nn.Module:
-    return _stack(PIXELS, width, depth, CLASSES)
+    return stack(PIXELS, width, depth, CLASSES)
 
 
 def batchnorm_mlp(width: int, depth: int) -> nn.Module:
@@ -47,38 +47,38 @@ def cnn(width: int, depth: int) -> nn.Module:
         nn.Conv2d(width, 2 * width, 3, stride=2, padding=1),
         nn.ReLU(),
         nn.Flatten(),
-        *_stack(2 * width * 3 * 3, 4 * width, depth - 2, CLASSES),
+        *stack(2 * width * 3 * 3, 4 * width, depth - 2, CLASSES),
     )
 
 
 def regressor(width: int, depth: int) -> nn.Module:
-    return _stack(FEATURES, width, depth, 1)
+    return stack(FEATURES, width, depth, 1)
 
 
 def gaussian_regressor(width: int, depth: int) -> nn.Module:
     """Predicts a mean and a log standard deviation."""
-    return _stack(FEATURES, width, depth, 2)
+    return stack(FEATURES, width, depth, 2)
 
 
 def value_net(width: int, depth: int) -> nn.Module:
-    return _stack(PIXELS, width, depth, 1)
+    return stack(PIXELS, width, depth, 1)
 
 
 def denoiser(width: int, depth: int) -> nn.Module:
     """Takes noisy pixels, and the weights of signal and noise in them."""
-    return _stack(PIXELS + 2, width, depth, PIXELS, nn.SiLU)
+    return stack(PIXELS + 2, width, depth, PIXELS, nn.SiLU)
 
 
 def vae(width: int, depth: int) -> nn.Module:
-    encoder = _stack(PIXELS, width, depth, 2 * LATENT)
-    return nn.ModuleList([encoder, _stack(LATENT, width, depth, PIXELS)])
+    encoder = stack(PIXELS, width, depth, 2 * LATENT)
+    return nn.ModuleList([encoder, stack(LATENT, width, depth, PIXELS)])
 
 
 def gan(width: int, depth: int) -> nn.Module:
     discriminator = nn.Sequential(
         nn.Linear(PIXELS, 2 * width), nn.LeakyReLU(0.2), nn.Linear(2 * width, 1)
     )
-    generator = nn.Sequential(*_stack(NOISE, width, depth, PIXELS), nn.Sigmoid())
+    generator = nn.Sequential(*stack(NOISE, width, depth, PIXELS), nn.Sigmoid())
     return nn.ModuleList([discriminator, generator])
 
 
@@ -107,7 +107,7 @@ class Block(nn.Module):
         self.pre_norm, self.causal = pre_norm, causal
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.mix = nn.Linear(width, width, bias=False)
-        self.mlp = _stack(width, 2 * width, 1, width)
+        self.mlp = stack(width, 2 * width, 1, width)
         self.attention_norm = nn.LayerNorm(width)
         self.mlp_norm = nn.LayerNorm(width)
 
@@ -210,9 +210,7 @@ class Experts(nn.Module):
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         self.stem, self.router = nn.Linear(PIXELS, width), nn.Linear(width, self.EXPERTS)
-        self.experts = nn.ModuleList(
-            _stack(width, width, depth, width) for _ in range(self.EXPERTS)
-        )
+        self.experts = nn.ModuleList(stack(width, width, depth, width) for _ in range(self.EXPERTS))
         self.head = nn.Linear(width, CLASSES)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -231,7 +229,7 @@ class Residual(nn.Sequential):
 def residual_net(width: int, depth: int) -> nn.Module:
     """Its blocks have dropout, so that no batch can be evaluated exactly again."""
     blocks = (
-        Residual(nn.LayerNorm(width), *_stack(width, 2 * width, 1, width, nn.GELU), nn.Dropout(0.1))
+        Residual(nn.LayerNorm(width), *stack(width, 2 * width, 1, width, nn.GELU), nn.Dropout(0.1))
         for _ in range(depth)
     )
     return nn.Sequential(nn.Linear(PIXELS, width), *blocks, nn.Linear(width, CLASSES))
@@ -246,7 +244,7 @@ class Rounded(nn.Module):
 
 
 def quantised_mlp(width: int, depth: int) -> nn.Module:
-    return _stack(PIXELS, width, depth, CLASSES, Rounded)
+    return stack(PIXELS, width, depth, CLASSES, Rounded)
 
 
 def gru(width: int, depth: int) -> nn.Module:
@@ -254,12 +252,12 @@ def gru(width: int, depth: int) -> nn.Module:
 
 
 def projector(width: int, depth: int) -> nn.Module:
-    return _stack(PIXELS, width, depth, 2 * LATENT)
+    return stack(PIXELS, width, depth, 2 * LATENT)
 
 
 def forecaster(width: int, depth: int) -> nn.Module:
     """Predicts three quantiles."""
-    return _stack(FEATURES, width, depth, 3, nn.Tanh)
+    return stack(FEATURES, width, depth, 3, nn.Tanh)
 
 
 def with_frozen_copy(width: int, depth: int) -> nn.Module:
@@ -269,4 +267,4 @@ def with_frozen_copy(width: int, depth: int) -> nn.Module:
 
 
 def actor_critic(width: int, depth: int) -> nn.Module:
-    return nn.ModuleList(_stack(PIXELS, width, depth, outputs, nn.Tanh) for outputs in (CLASSES, 1))
+    return nn.ModuleList(stack(PIXELS, width, depth, outputs, nn.Tanh) for outputs in (CLASSES, 1))
