@@ -25,11 +25,14 @@ def nothing(*_: object) -> None:
 
 
 OFF: dict[str, Changes] = {
-    "clipping a spike": {"thresholds.SPIKE": math.inf},
+    "tightening the clip": {"decide.forecast.threshold": lambda step: math.inf},
+    "the tighter limit under SGD": {"thresholds.TIGHTER": 0.0},
     "the gate for absurd losses": {"thresholds.ABSURD": math.inf},
     "skipping an outlier": {"thresholds.OUTLIER": math.inf},
     "the check of the weights' size": {"thresholds.LEAP": math.inf},
-    "a jump of the rate as a sign": {"thresholds.JUMP": math.inf},
+    "a falling norm as a sign": {"thresholds.DYING": 0.0},
+    "the check for divergence": {"thresholds.DIVERGED": 1e300},
+    "trying a deeper cut": {"decide.rollback.try_deeper_cut": nothing},
     "measuring whether the loss can judge": {"thresholds.SLOPE_WITHIN": math.inf},
     "undoing finite damage": {"thresholds.HEALING": math.inf},
     "a trial of the rate": {"thresholds.FAR": math.inf},

@@ -123,6 +123,7 @@ class Simulation:
             seen.relative_updates = [MOVE_PER_RATE * self.rate]
         seen = self.distort(self, seen)
         self._batch = batch if seen.loss is None else seen.loss / stream.loss(self.weights)
+        self._norm = seen.grad_norm or 0.0
         return self.policy.decide(seen, self)
 
     # What the policy may ask of the step's batch.
@@ -131,6 +132,9 @@ class Simulation:
         self.passes += len(keys)
         states = {**self.snapshots, LIVE: self.weights}
         return {key: self._batch * self.stream.loss(states[key]) for key in keys}
+
+    def gradient_norm(self) -> float:
+        return self._norm
 
     def slope(self, change: float) -> float | None:
         self.passes += 3

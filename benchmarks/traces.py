@@ -33,7 +33,7 @@ def main() -> None:
         total.update({label: 1, f"{label} flagged": bool(heavy)})
         if label == "healthy":
             total["rows"] += len(metrics)
-            total["touched"] += sum(d.action in ("clip", "skip") for d in decisions)
+            total["touched"] += sum(d.action in ("tighten_clip", "skip") for d in decisions)
             total["risky"] += sum(row.risk >= WARN_RISK for row in metrics)
         if label != "healthy" or heavy or warned:
             print(
@@ -43,7 +43,7 @@ def main() -> None:
     for label in ("healthy", "diverged"):
         print(f"{label} runs with a heavy remedy: {total[f'{label} flagged']} of {total[label]}")
     print(
-        f"of {total['rows']} healthy rows, {total['touched']} were clipped or skipped, "
+        f"of {total['rows']} healthy rows, {total['touched']} had a skip or a tighter clip, "
         f"and {total['risky']} had a risk of {WARN_RISK}"
     )
 

@@ -85,7 +85,7 @@ class Interleaving:
             with suppress(TrainingDiverged):
                 self.guarded.state()  # reading it repairs what is not finite
             acted = [d for d in self.heard if d.action not in ("warn", "rebaseline")]
-            self.under_remedy |= any(d.action == "lower_lr" for d in acted)
+            self.under_remedy |= any(d.action in ("lower_lr", "tighten_clip") for d in acted)
             story = self.done[-20:], self.guarded.optimizer.decisions[-4:]
             if not same_bits(self.guarded.state(), self.twin.state()):
                 assert acted or (self.under_remedy and name in STEPPING), story
@@ -160,7 +160,8 @@ class Interleaving:
     def load(self):
         if self.saves:
             (weights, moments), marks = self.chance.choice(self.saves)
-            self.marks, self.under_remedy = list(marks), '"cap":0' in moments["autoguard"]["state"]
+            stored = moments["autoguard"]["state"]
+            self.marks, self.under_remedy = list(marks), '"cap":0' in stored or '"limit"' in stored
             for run in self.runs:
                 run.model.load_state_dict(weights)
                 run.optimizer.load_state_dict(copy.deepcopy(moments))

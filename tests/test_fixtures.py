@@ -43,6 +43,19 @@ def test_a_run_keeps_its_cut_and_its_place(name):
     assert "cut_in_force" in [decision.reason for decision in optimizer.decisions]
 
 
+def test_version_3_keeps_all_that_it_knew():
+    _, optimizer, stored = resume("guard-state-v3.json")
+    now = state_of(optimizer.state_dict()["autoguard"])["policy"]
+    del stored["policy"]["ceiling"]["jumped"]  # nothing asks for that any more
+    assert contains(now, stored["policy"])
+
+
+def contains(new, old):
+    if isinstance(old, dict):
+        return all(key in new and contains(new[key], old[key]) for key in old)
+    return new == old
+
+
 def test_version_2_keeps_its_budgets():
     _, optimizer, stored = resume("guard-state-v2.json")
     now = state_of(optimizer.state_dict()["autoguard"])

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from autoguard.decide.snapshot_history import Snapshot
+
 
 class Finding(NamedTuple):
     """What was seen: a `reason` for programs, and a clause for people."""
@@ -34,9 +36,27 @@ class LeaveToScaler:
 
 
 @dataclass(frozen=True)
-class Clip:
-    finding: Finding
+class TightenClip:
+    """The risk is high: the objective is at risk from now on."""
+
     limit: float
+
+
+@dataclass(frozen=True)
+class Clip:
+    """This step's gradient. There is a `finding` when a new limit first changes one."""
+
+    limit: float
+    finding: Finding | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoosenClip:
+    """To this limit. None lets go of it."""
+
+    finding: Finding
+    limit: float | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +100,14 @@ class UndoFault:
 
 
 @dataclass(frozen=True)
+class UndoDivergence:
+    """Roll back with a cut, to this snapshot or an older one."""
+
+    finding: Finding
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
 class UndoDamage:
     """Roll back weights that are worse than older ones, as a trial."""
 
@@ -95,17 +123,27 @@ class TryLowerRate:
 
 
 @dataclass(frozen=True)
+class TryDeeperCut:
+    """Begin again at a still lower learning rate, as a trial."""
+
+
+@dataclass(frozen=True)
 class Restart:
     """The run has collapsed: begin again, at a far lower learning rate."""
 
     finding: Finding
+    has_learnt: bool
 
 
 @dataclass(frozen=True)
 class KeepRemedy:
-    """The trial is over. `won` is false if there was nothing to compare."""
+    """The trial is over. `won` is false if there was nothing to compare.
+
+    It `settles` the depth of the cut if no deeper one is worth a trial.
+    """
 
     won: bool
+    settles: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,22 +153,28 @@ class UndoRemedy:
 
 @dataclass(frozen=True)
 class RaiseCap:
-    """Ease the cut of the learning rate."""
+    """Ease the cut of the learning rate: after a calm wait, or `early`, as a trial has shown."""
+
+    early: bool = False
 
 
 Action = (
     Log
     | Skip
     | LeaveToScaler
+    | TightenClip
     | Clip
+    | LoosenClip
     | Stop
     | Investigate
     | DropSuspicion
     | Rebaseline
     | AcceptRise
     | UndoFault
+    | UndoDivergence
     | UndoDamage
     | TryLowerRate
+    | TryDeeperCut
     | Restart
     | KeepRemedy
     | UndoRemedy

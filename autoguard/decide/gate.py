@@ -6,7 +6,6 @@ from autoguard import thresholds as t
 from autoguard.decide import messages
 from autoguard.decide.actions import (
     Action,
-    Clip,
     Finding,
     LeaveToScaler,
     Log,
@@ -46,7 +45,7 @@ def check_state(step: StepContext) -> list[Action]:
 def check_step(step: StepContext, phases: Phases) -> list[Action]:
     """Whether a bad step calls for more than holding it back."""
     seen, recent = step.seen, step.recent
-    step.kind = kind = recent.screen(seen, step.caution)
+    step.kind = kind = recent.screen(seen, step.caution, 2 * step.run.hard_data_loss)
     if kind is Step.NORMAL:
         recent.streak, recent.unusable, recent.blamed = 0, 0, False
         return []
@@ -86,9 +85,6 @@ def hold_back(step: StepContext) -> list[Action]:
         actions.append(LeaveToScaler())
     elif kind is Step.NON_FINITE:
         actions.append(Skip(finding))
-    elif (seen.grad_norm or 0.0) > step.caution * t.SPIKE * (limit := recent.usual_norm) > 0:
-        spike = messages.about_step(Step.SPIKE, seen, recent)
-        actions.append(Log("warn", spike) if step.config.mode == "stop" else Clip(spike, limit))
     return actions
 
 
@@ -97,6 +93,7 @@ def _ask_older_weights(step: StepContext, phases: Phases, finding: Finding) -> l
     run, recent, streak = step.run, step.recent, step.recent.streak
     older = phases.sound_snapshot(run.history)
     if phases.trial and phases.trial.is_one_batch:
+        _note_hard_data(step)
         return [UndoRemedy()]  # these are the older weights, and they do no better
     if older is None and step.config.mode != "observe":
         return []
@@ -111,4 +108,13 @@ def _ask_older_weights(step: StepContext, phases: Phases, finding: Finding) -> l
     passed = math.isfinite(loss) and spans <= 1
     again = recent.blamed and (step.kind is Step.ABSURD or streak >= t.BAD_STREAK)
     recent.blamed = passed
+    if not passed and streak >= t.BAD_STREAK and t.ABSURD * loss > (step.seen.loss or 0.0):
+        _note_hard_data(step)
     return [UndoFault(finding)] if passed and (again or too_fast or stops) else []
+
+
+def _note_hard_data(step: StepContext) -> None:
+    """So that a hard source is not taken for damage when its turn comes again."""
+    loss = step.seen.loss or 0.0
+    if step.kind is Step.ABSURD and step.recent.spans(loss) < t.OUTLIER:
+        step.run.hard_data_loss = max(step.run.hard_data_loss, loss)

@@ -9,14 +9,24 @@ from autoguard.predict.stats import median
 def read_slope(step: StepContext) -> None:
     """One reading of the loss's slope along the gradient, over the gradient's norm."""
     run, evaluator = step.run, step.evaluator
-    if evaluator is None or step.config.loss_judges is not None or len(run.slopes) >= t.READINGS:
+    is_settled = step.config.loss_judges is not None or len(run.slopes) >= t.READINGS
+    if is_settled or not (evaluator and step.can_compare):
         return
     change = min(t.PROBE * abs(step.seen.loss or 0.0), step.recent.noise or float("inf"))
     slope = evaluator.slope(change)
     if slope is not None and abs(slope - 1) > t.SLOPE_WITHIN:
-        nearer = evaluator.slope(change / t.NEARER)  # around wrecked weights the loss is rugged
-        slope = nearer if nearer is not None and abs(nearer - 1) <= t.SLOPE_WITHIN else slope
+        slope = _second_look(step, slope, evaluator.slope(change / t.NEARER))
     run.slopes.append(slope)
+
+
+def _second_look(step: StepContext, slope: float, nearer: float | None) -> float | None:
+    """A surrogate reads the same over a shorter move. Around wrecked weights any loss is rugged."""
+    if nearer is not None and abs(nearer - 1) <= t.SLOPE_WITHIN:
+        return nearer
+    calm = step.run.progress.best.norm if step.run.progress.best else step.recent.norm
+    explodes = (step.seen.grad_norm or 0.0) > t.FULL_SPIKE * calm > 0
+    converges = nearer is not None and abs(nearer - 1) < abs(slope - 1) / 2
+    return None if explodes or converges else slope
 
 
 def can_loss_judge(step: StepContext) -> tuple[bool | None, list[Action]]:
@@ -26,8 +36,9 @@ def can_loss_judge(step: StepContext) -> tuple[bool | None, list[Action]]:
         return step.config.loss_judges, []
     if run.has_several_losses(step.seen.step):
         return _conclude(step, False, "the weights follow several losses in turn")
-    if step.evaluator is None:  # with no measurement, only a loss that began well above zero
-        return step.recent.level > -step.untrained_loss < 0, []
+    if not step.can_compare:  # with no measurement, only one that never was far below zero
+        first, lowest = step.untrained_loss, run.progress.best.loss if run.progress.best else 0.0
+        return first > 0 and step.recent.level > -first and lowest > -t.STEEP * first, []
     read_slope(step)
     if len(run.slopes) < t.READINGS:
         return None, []
@@ -45,7 +56,7 @@ def _conclude(step: StepContext, judges: bool, why: str) -> tuple[bool, list[Act
     step.run.cannot_judge = not judges
     reason, message = "loss_judges", f"the loss is taken to tell better weights from worse: {why}"
     if not judges:
-        left = "only absurd and non-finite steps are answered"
+        left = "spikes, divergence and non-finite steps are still answered"
         reason = "loss_cannot_judge"
         message = f"the loss cannot judge the weights, as {why}; {left}"
     return judges, [notice(reason, message)] if step.run.first_time(reason) else []

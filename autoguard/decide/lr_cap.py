@@ -34,13 +34,11 @@ class LRCap:
     """The rates of all the groups.
 
     Attributes:
-        jumped: The schedule rose abruptly, and has not come back.
-        flat: It was the same at the last two steps.
+        flat: The schedule was the same at the last two steps.
         resumed: It has not been seen since a checkpoint was loaded.
     """
 
     groups: list[Group] = field(default_factory=list)
-    jumped: bool = False
     flat: bool = False
     resumed: bool = False
 
@@ -71,9 +69,7 @@ class LRCap:
             return
         before, now = self.scheduled, max(scheduled)
         by_hand = self._is_correction(before, now, has_scheduler)
-        # A warm-up from next to nothing begins with a jump too, but goes on rising steeply.
-        stays = self.jumped and not by_hand and now < t.LR_RISE * before
-        self.jumped, self.flat, self.resumed = 0 < t.JUMP * before < now or stays, False, False
+        self.flat = self.resumed = False
         while len(self.groups) < len(scheduled):  # a group added after a cut obeys it too
             self.groups.append(Group(cap=self.cap))
         del self.groups[len(scheduled) :]
@@ -109,6 +105,5 @@ class LRCap:
         """Someone has lowered the rate. Unlike a decay, that must not take it below the cap."""
         if self.flat and not has_scheduler:
             return now < before
-        # No step decay drops as steeply as two jumps.
-        drop = t.LR_RISE if self.resumed else t.JUMP if self.jumped else t.JUMP**2
+        drop = t.LR_RISE if self.resumed else t.STEEPEST_DECAY
         return 0 < now * drop < before

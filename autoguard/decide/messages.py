@@ -3,17 +3,21 @@
 import math
 from typing import Any
 
+from autoguard import thresholds as t
 from autoguard.decide.actions import Finding
+from autoguard.decide.context import StepContext
 from autoguard.decide.lr_cap import LRCap
 from autoguard.decide.run_state import RunState
 from autoguard.predict.observation import Observation
 from autoguard.predict.recent import Recent, Step
+from autoguard.predict.spike import Spike
 from autoguard.predict.trend import Trend
 from autoguard.record.text import number
 
 REMEDIES = {
     "skip": "skipped a step",
-    "clip": "clipped a step",
+    "clip": "clipped a step",  # in the stored state of an earlier release
+    "tighten_clip": "tightened the gradient clip",
     "lower_lr": "cut the learning rate",
     "rollback": "rolled back",
     "rebaseline": "accepted a new level of the loss",
@@ -49,13 +53,29 @@ def about_step(kind: Step, seen: Observation, recent: Recent) -> Finding:
             return Finding(
                 "outlier_batch", f"{loss} against a usual {number(recent.level)}{streak}"
             )
-        case Step.SPIKE:
-            return Finding("gradient_spike", f"{norm} against a usual {number(recent.norm)}")
     return Finding("non_finite", (norm if math.isfinite(seen.loss or 0.0) else loss) + streak)
 
 
-def about_risk(trend: Trend, risk: float) -> tuple[str, dict[str, float]]:
-    """A warning, and its numbers."""
+def about_clip(step: StepContext) -> tuple[Finding, dict[str, float]]:
+    """Why a new limit binds now. The risk that set it may have passed."""
+    if step.spike is not None:
+        return about_spike(step.spike, step.run.risk)
+    if step.run.trend is not None and step.run.risk >= t.WARN_RISK:
+        return about_trend(step.run.trend, step.run.risk)
+    text = f"the gradient norm was {number(step.seen.grad_norm or 0.0)}, in a run that is at risk"
+    return Finding("at_risk", text), {}
+
+
+def about_spike(spike: Spike, risk: float) -> tuple[Finding, dict[str, float]]:
+    text = f"the gradient norm jumped to {number(spike.norm)} times its usual size"
+    if (variance := spike.noise * spike.noise) >= t.LEAST_SPIKE:
+        text += f", and the variance of the loss to {number(variance)} times"
+    numbers = {"norm_jump": spike.norm, "variance_jump": variance}
+    numbers |= {"overshoot": spike.overshoot} if spike.overshoot else {}
+    return Finding("gradient_spike", f"{text} (risk {risk:.2f})"), numbers
+
+
+def about_trend(trend: Trend, risk: float) -> tuple[Finding, dict[str, float]]:
     rises = {
         "norm_rise": ("the gradient norm", trend.norm),
         "variance_rise": ("the variance of the loss", trend.noise**2),
@@ -64,7 +84,7 @@ def about_risk(trend: Trend, risk: float) -> tuple[str, dict[str, float]]:
     risen = [f"{name} {rise:.1f}x" for name, rise in rises.values() if round(rise, 1) > 1]
     since = f", and within {trend.steps} steps these rose: {', '.join(risen)}" if risen else ""
     numbers = {key: rise for key, (_, rise) in rises.items()} | {"over_steps": trend.steps}
-    return f"the loss has stopped falling{since} (risk {risk:.2f})", numbers
+    return Finding("rising_risk", f"the loss has stopped falling{since} (risk {risk:.2f})"), numbers
 
 
 def cut(lr_cap: LRCap) -> str:

@@ -1,5 +1,7 @@
 """Writes one step's plan, and keeps the policy's books in line with it."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from autoguard import thresholds as t
@@ -7,12 +9,15 @@ from autoguard.decide import messages
 from autoguard.decide.actions import Finding
 from autoguard.decide.budgets import Budgets
 from autoguard.decide.context import StepContext
+from autoguard.decide.divergence import DivergenceCheck
 from autoguard.decide.phases import Phases
+from autoguard.decide.phases.at_risk import AtRisk
 from autoguard.decide.phases.cooldown import Cooldown
 from autoguard.decide.plan import Plan, StopReport
 from autoguard.decide.snapshot_history import Snapshot
 from autoguard.predict.progress import Progress
 from autoguard.predict.recent import Step
+from autoguard.record.text import number
 from autoguard.record.types import Decision
 
 
@@ -32,6 +37,7 @@ class Planner:
     ) -> None:
         run, rate = self.run, self.run.lr_cap.rate if self.run.lr_cap.groups else None
         run.tried[action] = run.tried.get(action, 0) + 1
+        limit = self.phases.clip_limit(self.step.seen.optimizer)
         decision = Decision(
             step=self.step.seen.step,
             action=action,
@@ -40,9 +46,51 @@ class Planner:
             evidence={**more, **messages.evidence(self.step.seen, self.step.recent, run)},
             lr_before=rate if rate_before is None else rate_before,
             lr_after=rate,
-            clip_after=more.get("clipped_to"),
+            clip_before=limit,
+            clip_after=limit,
         )
         self.plan.decisions.append(decision)
+
+    def tighten_clip(self, limit: float) -> None:
+        seen, phases = self.step.seen, self.phases
+        hold = phases.healthy.next_hold(seen.step)
+        phases.at_risk[seen.optimizer] = AtRisk(limit, hold, seen.step)
+
+    def log_clip(self, finding: Finding, limit: float, **evidence: Any) -> None:
+        done = finding.adding(f"; tightened the gradient clip to {number(limit)}")
+        self.log("tighten_clip", done, clipped_to=limit, **evidence)
+        self.plan.decisions[-1] = replace(self.plan.decisions[-1], clip_after=limit)
+        self.phases.at_risk[self.step.seen.optimizer].logged = limit
+
+    def loosen_clip(self, finding: Finding, limit: float | None = None) -> None:
+        """With no `limit`, it lets go."""
+        seen, phases = self.step.seen, self.phases
+        if (at_risk := phases.at_risk.get(seen.optimizer)) is None:
+            return
+        if at_risk.logged is not None:
+            done = "let go of the clip" if limit is None else f"raised the clip to {number(limit)}"
+            self.log("loosen_clip", finding.adding(f"; {done}"))
+            self.plan.decisions[-1] = replace(self.plan.decisions[-1], clip_after=limit)
+        if limit is not None:
+            at_risk.limit = at_risk.logged = limit
+            return
+        phases.healthy.last_hold, phases.healthy.released_at = at_risk.hold, seen.step
+        del phases.at_risk[seen.optimizer]
+        self.step.recent.forget_spikes()
+        self.run.trend_evidence = 0.0
+
+    def put_back_clips(self, earlier: dict[int, AtRisk], finding: Finding) -> None:
+        """Those that went with weights which have come back."""
+        index = self.step.seen.optimizer
+        if index not in earlier or earlier[index].logged is None:
+            self.loosen_clip(finding)
+        elif (limit := earlier[index].limit) > (self.phases.clip_limit(index) or math.inf):
+            self.loosen_clip(finding, limit)
+        elif limit != self.phases.clip_limit(index):
+            earlier[index].logged = None  # so it is logged when it next changes a gradient
+        self.phases.at_risk = earlier
+        for at_risk in earlier.values():
+            at_risk.calm_since = self.step.seen.step
 
     def skip(self, finding: Finding) -> None:
         step, budgets = self.step, self.run.budgets
@@ -78,6 +126,7 @@ class Planner:
         run = self.run
         self.phases.end_trial(run.history)
         self.new_baseline()
+        self.loosen_clip(Finding("new_baseline", "the model or its data was changed"))
         run.history.snapshots = []
         if base := run.new_snapshot(self.step.seen.step, run.budgets.updates):
             base.good, self.plan.base, run.history.snapshots = True, base.key, [base]
@@ -93,6 +142,7 @@ class Planner:
         run.next_snapshot = snapshot.updates + min(t.BLOCK, self.step.config.snapshot_interval)
         run.edit_pending, run.weight_norm = False, (0.0, 0)
         run.slopes = [slope for slope in run.slopes if slope is not None]
+        run.trend, run.trend_evidence = None, 0.0
         run.history.forget_after(snapshot)
         self.phases.end_suspicion()
 
@@ -119,5 +169,6 @@ class Planner:
         run, phases = self.run, self.phases
         phases.end_trial(run.history)
         phases.end_suspicion()
+        phases.at_risk, phases.divergence = {}, DivergenceCheck()
         phases.cooldown, run.budgets = Cooldown(), Budgets(updates=updates, furthest=updates)
         run.recents, run.progress, run.tried = {}, Progress(since=updates), {}

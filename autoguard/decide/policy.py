@@ -8,16 +8,23 @@ from typing import Any
 
 from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import gate, loss_check, messages, rollback, stored
-from autoguard.decide.actions import Action, Finding, Log, Rebaseline, notice
+from autoguard.decide import forecast, gate, loss_check, messages, rollback, stored
+from autoguard.decide.actions import (
+    Action,
+    Finding,
+    Log,
+    LoosenClip,
+    Rebaseline,
+    notice,
+)
 from autoguard.decide.context import Evaluator, StepContext
+from autoguard.decide.divergence import DivergenceCheck
 from autoguard.decide.phases import Phases
 from autoguard.decide.plan import Plan
 from autoguard.decide.planner import Planner
 from autoguard.decide.respond import respond
 from autoguard.decide.run_state import RunState
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
-from autoguard.predict import risk, trend
 from autoguard.predict.observation import Observation
 from autoguard.predict.progress import Block, per_rate
 from autoguard.predict.recent import Recent, Step
@@ -37,8 +44,9 @@ class Policy:
     def __init__(self, config: GuardConfig, saved: Mapping[str, Any] | None = None) -> None:
         self._config = config
         self.run, self.phases = (RunState(), Phases()) if saved is None else stored.load(saved)
-        self._resumed, self._warned = saved is not None, False
-        self.trend: trend.Trend | None = None  # what the risk was last estimated from
+        if config.mode == "stop" or config.clip_at_risk is None:  # perhaps only since the resume
+            self.phases.at_risk.clear()
+        self._resumed = saved is not None
         self._failed_snapshots = 0
         self._rate_sums: list[float] = []  # over the updates of this block
         self._summed = 0
@@ -47,7 +55,7 @@ class Policy:
     # What the engine asks at each step.
 
     def decide(self, seen: Observation, evaluator: Evaluator | None = None) -> Plan:
-        """`evaluator` is only used during the call, and only if `seen.can_compare`."""
+        """`evaluator` is only used during the call."""
         self.run.lr_cap.follow(seen.rates, seen.has_scheduler)
         step = StepContext(self._config, self.run, seen, evaluator)
         self._last = planner = Planner(step, self.phases)
@@ -93,8 +101,8 @@ class Policy:
         run, phases = self.run, self.phases
         if len(run.slopes) >= t.READINGS:
             return False
-        in_doubt = phases.healthy.too_fast or phases.suspect or run.slopes
-        return bool(in_doubt) or run.expected_update > t.FAR
+        in_doubt = phases.healthy.too_fast or phases.suspect or phases.cooldown.is_guess
+        return bool(in_doubt or run.slopes) or run.expected_update > t.FAR
 
     @property
     def overflows_persist(self) -> bool:
@@ -148,6 +156,7 @@ class Policy:
         self._cut_trial_short(planner, restore=False)  # the change may be in the weights already
         planner.begin_history()
         run.expects_change, run.slopes, run.cannot_judge = True, [], False
+        self.phases.divergence = DivergenceCheck()
         message = f"a change was announced ({reason}); what follows is the new normal"
         respond(planner, [notice("expected_change", message, "rebaseline")])
         return self._as_mode_allows(planner)
@@ -157,6 +166,7 @@ class Policy:
         if lr_cap.cap is not None:
             before = lr_cap.rate
             lr_cap.lift()
+            self.phases.cooldown.is_guess = False
             lifted = Finding("by_request", "lifted the cut of the learning rate, as was asked")
             planner.log("relax", lifted, before)
         return planner.plan
@@ -214,6 +224,7 @@ class Policy:
         if seen.optimizer == run.lead and step.kind is not Step.NAN_LOSS:
             self._ask_phases(step, planner)
         if planner.plan.update:
+            self._answer_risk(step, planner)
             self._advance(step, planner)
 
     def _take_in(self, step: StepContext) -> list[Action]:
@@ -233,6 +244,7 @@ class Policy:
             if seen.step - run.last_turns.get(run.lead, -t.HISTORY) >= t.HISTORY:
                 run.lead = seen.optimizer
         if seen.regrouped:
+            actions.append(LoosenClip(Finding("regrouped", "more parameters are trained"), None))
             step.recent.forget_norms()
             run.weight_norm, run.progress.history_buckets = (0.0, 0), []
         if run.expects_change and seen.is_finite:
@@ -273,10 +285,14 @@ class Policy:
             self._end_block(step, planner)
         if phases.trial is not None and not planner.is_over:
             respond(planner, phases.trial.review(step))
+        if phases.cooldown.is_guess and not (phases.trial or phases.suspect or planner.is_over):
+            respond(planner, phases.cooldown.test_cut(step))
+        if recent.age % t.STRIDE == 0 and not planner.is_over:
+            respond(planner, phases.divergence.review(step))
         if planner.is_over:
             return
         if recent.age % t.FEW == 0:
-            respond(planner, self._assess_risk(step))
+            forecast.measure_trend(step)
         is_due = recent.age % t.STRIDE == 0
         if is_due and phases.suspect is None:
             respond(planner, phases.healthy.check_loss(step))
@@ -289,35 +305,27 @@ class Policy:
         recent, updates, sizes = step.recent, run.budgets.updates, step.seen.relative_updates
         rates = [total / max(self._summed, 1) for total in self._rate_sums] or run.lr_cap.rates
         self._rate_sums, self._summed = [], 0
+        at_risk = phases.at_risk.get(step.seen.optimizer)
+        run.slowdown = at_risk.slowdown(step) if at_risk else 1.0
+        # A rate that worked under the clip has not worked. Beyond this share, the norm has grown.
+        rates = [rate * max(1 / run.slowdown, t.TIGHTEST) for rate in rates]
         progress.add(Block(updates, recent.level, recent.noise, recent.norm, rates, sizes))
         if updates == t.BLOCK and sizes and "lower_lr" not in run.tried:
             run.update_per_lr = per_rate(sizes, rates)
-        progress.note_drift(step.untrained_loss)
-        last_blocks = progress.blocks[-t.LAST_BLOCKS :]
-        settled = all(t.LR_RISE * block.rate >= run.lr_cap.rate for block in last_blocks)
-        if progress.best is progress.blocks[-1] and settled:
-            run.lr_cap.jumped = False  # the run has shown that it can take that rate
+        progress.note_drift(step.untrained_loss, run.slowdown)
         phases.healthy.note_block(step, is_suspect=phases.suspect is not None)
-        if phases.cooldown.is_over(step.seen.step) and not (phases.suspect or phases.trial):
-            if run.lr_cap.cap is None and not run.budgets.recent_skips(step.seen.step):
+        if not (phases.suspect or phases.trial):
+            is_calm = phases.cooldown.is_over(step.seen.step) and not phases.at_risk
+            if is_calm and run.lr_cap.cap is None and not run.budgets.recent_skips(step.seen.step):
                 run.tried = {}
-            respond(planner, phases.cooldown.review(step))
+            respond(planner, phases.cooldown.ease_cut(step))
 
-    def _assess_risk(self, step: StepContext) -> list[Action]:
-        run, recent, progress = self.run, step.recent, self.run.progress
-        self.trend = None
-        if progress.history_buckets and not run.cannot_judge:
-            age, pace = run.budgets.updates - progress.since, progress.blocks[-1]
-            now = recent.level, recent.noise, recent.norm, pace.rate, pace.relative_update
-            bucket = trend.Bucket(age - t.BLOCK, age, *now)
-            self.trend = trend.measure(progress.history_buckets, bucket, step.untrained_loss)
-        run.risk = risk.estimate(self.trend, step.caution)
-        actions: list[Action] = []
-        if self.trend and run.risk >= t.WARN_RISK and not self._warned:
-            message, numbers = messages.about_risk(self.trend, run.risk)
-            actions.append(Log("warn", Finding("rising_risk", message), numbers))
-        self._warned = run.risk >= (t.WARN_RISK / 2 if self._warned else t.WARN_RISK)
-        return actions
+    def _answer_risk(self, step: StepContext, planner: Planner) -> None:
+        phases = self.phases
+        respond(planner, forecast.assess(step, phases))
+        if at_risk := phases.at_risk.get(step.seen.optimizer):
+            is_calm = self.run.risk < forecast.threshold(step) / 2 and phases.suspect is None
+            respond(planner, at_risk.review(step, is_calm))
 
     def _advance(self, step: StepContext, planner: Planner) -> None:
         """An update goes ahead."""
@@ -371,7 +379,10 @@ class Policy:
             planner.start_afresh(run.budgets.furthest)
             run.recents[seen.optimizer] = Recent(first=first)
             run.lr_cap.lift()
-            run.dead, self.phases.cooldown = not seen.is_finite, replace(cooldown, repeats=0)
+            run.dead, self.phases.cooldown = (
+                not seen.is_finite,
+                replace(cooldown, repeats=0, is_guess=False),
+            )
             self.phases.cooldown.begin(seen.step, lost_at=run.lr_cap.rate)
             self.begin(seen.step + 1)
         return Plan(decisions=[replace(decision, applied=False) for decision in plan.decisions])

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
+from autoguard import thresholds as t
 from autoguard.decide import actions as a
 from autoguard.decide import rollback
 from autoguard.decide.phases.suspect import Suspect
 from autoguard.decide.planner import Planner
-from autoguard.record.text import number
 
 
 def respond(planner: Planner, actions: Iterable[a.Action]) -> None:
@@ -19,10 +19,14 @@ def respond(planner: Planner, actions: Iterable[a.Action]) -> None:
                 planner.skip(finding)
             case a.LeaveToScaler():
                 plan.update, plan.left_to_scaler = False, True
-            case a.Clip(finding, limit):
+            case a.TightenClip(limit):
+                planner.tighten_clip(limit)
+            case a.Clip(limit, finding, evidence):
                 plan.clip = limit
-                done = finding.adding(f"; clipped it to {number(limit)}")
-                planner.log("clip", done, clipped_to=limit)
+                if finding is not None:
+                    planner.log_clip(finding, limit, **evidence)
+            case a.LoosenClip(finding, limit):
+                planner.loosen_clip(finding, limit)
             case a.Stop(finding, cause):
                 planner.stop(finding, cause)
             case a.Investigate():
@@ -31,35 +35,50 @@ def respond(planner: Planner, actions: Iterable[a.Action]) -> None:
                 phases.suspect = None
             case a.Rebaseline():
                 planner.new_baseline()
-            case a.AcceptRise(finding, old_loss, size):
-                if not run.first_time("data_changed"):
-                    phases.healthy.tolerated_loss_rise = size
-                done = finding.adding("; took that as normal")
-                planner.log("rebaseline", done, old_loss=old_loss)
-                planner.new_baseline()
+            case a.AcceptRise():
+                _accept_rise(planner, action)
             case a.UndoFault(finding, untested):
                 rollback.undo_fault(planner, finding, untested)
+            case a.UndoDivergence(finding, snapshot):
+                rollback.undo_divergence(planner, finding, snapshot)
             case a.UndoDamage(finding):
                 rollback.try_remedy(planner, finding, damaged=True)
             case a.TryLowerRate(finding, judge):
                 rollback.try_remedy(planner, finding, damaged=False, judge=judge)
-            case a.Restart(finding):
-                rollback.restart(planner, finding)
-            case a.KeepRemedy(won):
+            case a.TryDeeperCut():
+                rollback.try_deeper_cut(planner)
+            case a.Restart(finding, has_learnt):
+                rollback.restart(planner, finding, has_learnt)
+            case a.KeepRemedy(won, settles):
+                phases.cooldown.is_guess &= not settles
                 phases.end_trial(run.history)
                 if won:
                     phases.cooldown.begin(now)
             case a.UndoRemedy():
                 rollback.undo_remedy(planner)
-            case a.RaiseCap():
-                _raise_cap(planner)
+            case a.RaiseCap(early):
+                _raise_cap(planner, early)
 
 
-def _raise_cap(planner: Planner) -> None:
+def _accept_rise(planner: Planner, rise: a.AcceptRise) -> None:
+    run, phases = planner.run, planner.phases
+    if not run.first_time("data_changed"):
+        phases.healthy.tolerated_loss_rise = rise.size
+    if not phases.divergence.is_runaway:  # that is no change of data, and has been said
+        done = rise.finding.adding("; took that as normal")
+        planner.log("rebaseline", done, old_loss=rise.old_loss)
+    if rise.finding.reason == "data_changed" and rise.size > t.ABSURD * abs(rise.old_loss):
+        phases.divergence.take_as_data(planner.step)
+    planner.new_baseline()
+
+
+def _raise_cap(planner: Planner, early: bool) -> None:
     lr_cap, cooldown = planner.run.lr_cap, planner.phases.cooldown
-    before, calm = lr_cap.rate, cooldown.wait
+    before, why = lr_cap.rate, a.Finding("calm", f"{cooldown.wait} calm steps")
+    if early:
+        why = a.Finding("too_deep", "the deeper cut learnt far more slowly")
     lr_cap.double()
     cooldown.begin(planner.step.seen.step)
     done = "lifted the cut" if lr_cap.cap is None else "doubled the cap"
     moved = f"the learning rate goes from {before:.3g} to {lr_cap.rate:.3g}"
-    planner.log("relax", a.Finding("calm", f"{calm} calm steps; {done}, so {moved}"), before)
+    planner.log("relax", why.adding(f"; {done}, so {moved}"), before)

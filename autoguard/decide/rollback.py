@@ -3,9 +3,13 @@
 Unless the fault is plain it is a trial, and what it replaced comes back if it does not clearly win.
 """
 
+from copy import deepcopy
+from dataclasses import replace
+
 from autoguard import thresholds as t
 from autoguard.decide import cut, messages
 from autoguard.decide.actions import Finding
+from autoguard.decide.phases.at_risk import AtRisk
 from autoguard.decide.phases.trial import Trial
 from autoguard.decide.planner import Planner
 from autoguard.decide.snapshot_history import Snapshot
@@ -18,7 +22,7 @@ def undo_fault(planner: Planner, finding: Finding, untested: bool) -> None:
         step.kind is Step.ABSURD or phases.suspect is not None or run.expected_update > t.FIRST_MOVE
     )
     # A non-finite value with a known origin, out of a calm run. No cut cures that.
-    bug = step.seen.origin is not None and not (blown_up or run.lr_cap.jumped)
+    bug = step.seen.origin is not None and not blown_up
     share = t.CUT if not bug and _blames_rate(planner) else None
     cause = None if step.kind is Step.NON_FINITE and not blown_up else "unknown"
     if step.config.mode == "stop":
@@ -33,6 +37,14 @@ def undo_fault(planner: Planner, finding: Finding, untested: bool) -> None:
             planner.stop(lack, cause, spare_edit=False)
 
 
+def undo_divergence(planner: Planner, finding: Finding, snapshot: Snapshot) -> None:
+    if planner.step.config.mode == "stop":
+        planner.stop(finding, "learning_rate")
+    elif lack := _go_back(planner, finding, snapshot, t.CUT, None, ahead=True):
+        planner.phases.divergence.is_runaway = True
+        planner.log("warn", Finding("runaway", f"the run is diverging: {lack.text}"))
+
+
 def try_remedy(planner: Planner, finding: Finding, damaged: bool, judge: bool = True) -> None:
     """A run that is finite is never stopped for want of a remedy."""
     step, run, cooldown = planner.step, planner.run, planner.phases.cooldown
@@ -43,8 +55,15 @@ def try_remedy(planner: Planner, finding: Finding, damaged: bool, judge: bool = 
         return
     if not cooldown.allows_trial(step):
         return
-    shortest = t.SHORTEST_TRIAL if judge else None
-    if (lack := _go_back(planner, finding, run.history.best(), share, shortest, damaged)) is None:
+    # After a spike, at a rate that has worked, a tighter clip is the milder thing to try.
+    at_risk = planner.phases.at_risk.get(run.lead)
+    spiked = damaged and at_risk is not None and at_risk.logged is not None
+    clips = spiked and at_risk and not (at_risk.had_trial or _is_rate_unproven(planner))
+    shortest, best = t.SHORTEST_TRIAL if judge else None, run.history.best()
+    lack = _go_back(planner, finding, best, None if clips else share, shortest, damaged)
+    if lack is None:
+        if clips and at_risk:
+            _tighten_for_trial(planner, at_risk)
         return
     if lack.reason != "too_late":
         cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
@@ -54,8 +73,26 @@ def try_remedy(planner: Planner, finding: Finding, damaged: bool, judge: bool = 
         planner.log("warn", lack, notice=True)
 
 
-def restart(planner: Planner, finding: Finding) -> None:
-    """The run has nothing to lose, and no snapshot but the first is known to be alive.
+def try_deeper_cut(planner: Planner) -> None:
+    """From the first weights, where a short trial favours the higher rate. So a win is no accident.
+
+    Later on, any cut lowers the loss for a while.
+    """
+    run, phases = planner.run, planner.phases
+    first = next(iter(run.history.usable()), None)
+    if first is None or first.updates > t.HISTORY:  # as after a resume
+        return
+    reach = min(t.LONGEST_TRIAL, planner.step.config.max_rollback_steps)
+    if run.budgets.updates - first.updates > reach:
+        return
+    finding = Finding("deeper_cut", "the cut has held, but it may not be deep enough")
+    if _go_back(planner, finding, first, t.CUT, t.SHORTEST_TRIAL, ahead=False) is None:
+        assert phases.trial is not None
+        phases.trial.is_deeper_cut = True
+
+
+def restart(planner: Planner, finding: Finding, has_learnt: bool) -> None:
+    """No snapshot but the first is known to be alive.
 
     Dead weights do not show how far too fast they were, so the cut is twice as deep.
     """
@@ -63,7 +100,7 @@ def restart(planner: Planner, finding: Finding) -> None:
         planner.stop(finding, "learning_rate")
     elif planner.phases.cooldown.allows_trial(planner.step):
         first = next(iter(planner.run.history.usable()), None)
-        _go_back(planner, finding, first, t.CUT**2, t.SHORTEST_TRIAL, ahead=True)
+        _go_back(planner, finding, first, t.CUT**2, t.SHORTEST_TRIAL, ahead=not has_learnt)
 
 
 def undo_remedy(planner: Planner, restore: bool = True) -> None:
@@ -72,6 +109,8 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
     trial, replaced = phases.trial, run.history.pre_rollback_state
     assert trial is not None
     lost = Finding("no_better", "the remedy did no better than what it replaced")
+    if trial.is_deeper_cut:
+        lost = Finding("deep_enough", "a deeper cut did no better")
     phases.end_trial(run.history)
     if replaced is not None and restore:
         planner.log(
@@ -84,13 +123,16 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
         planner.restore(replaced)
         run.history.snapshots.append(replaced)
         replaced.good, run.edit_pending = not streak, trial.edited
+        planner.put_back_clips(trial.at_risk, lost)
         if streak:  # the bad batches go on, and have had their test
             run.recents.setdefault(step.seen.optimizer, step.recent).streak = streak
-        else:
+        elif not trial.is_deeper_cut:
             planner.new_baseline()
     before = run.lr_cap.rate
     run.lr_cap.go_back_to(trial.lr_cap)
-    phases.cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
+    phases.cooldown.is_guess = False
+    if not trial.is_deeper_cut:
+        phases.cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
     if (rate := run.lr_cap.rate) != before:
         done = f"; took the cut back, so the learning rate is {rate:.3g}"
         planner.log("relax", lost.adding(done), before)
@@ -98,11 +140,25 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
 
 def _blames_rate(planner: Planner) -> bool:
     """Only what comes out of the blue, at a rate that has worked, gets a retry with no cut."""
-    run, suspect, cooldown = planner.run, planner.phases.suspect, planner.phases.cooldown
+    suspect, cooldown = planner.phases.suspect, planner.phases.cooldown
     returned = not cooldown.is_over(planner.step.seen.step) and cooldown.lost_at is None
-    risen = run.lr_cap.jumped or run.lr_cap.rate > t.LR_RISE * run.progress.proven_rate
     crept = suspect is not None and not suspect.sudden
-    return returned or risen or crept or run.progress.best is None
+    moved_far = any(b.relative_update > t.WILD_IF_WORSE for b in planner.run.progress.blocks[-1:])
+    return returned or crept or moved_far or _is_rate_unproven(planner)
+
+
+def _is_rate_unproven(planner: Planner) -> bool:
+    lr_cap, progress = planner.run.lr_cap, planner.run.progress
+    return progress.best is None or lr_cap.rate > t.LR_RISE * progress.proven_rate
+
+
+def _tighten_for_trial(planner: Planner, at_risk: AtRisk) -> None:
+    """To half of the limit, or to the median norm of the weights that have come back."""
+    then = planner.run.recents.get(planner.run.lead)
+    at_risk.limit = min(at_risk.limit / 2, (then and then.norm) or at_risk.limit)
+    at_risk.had_trial = at_risk.is_tight = True
+    at_risk.calm_since = planner.step.seen.step
+    planner.log_clip(Finding("gradient_spike", "the damage came with a spike"), at_risk.limit)
 
 
 def _go_back(
@@ -157,11 +213,12 @@ def _go_back(
     if rates:
         before, budgets.cuts = run.lr_cap.rate, budgets.cuts + 1
         run.lr_cap.cut(rates)
-        run.lr_cap.jumped = False
         why = "the rate is the likely cause" if ahead else "a lower rate may do better"
         planner.log(
             "lower_lr", Finding(finding.reason, f"{why}; {messages.cut(run.lr_cap)}"), before
         )
+        planner.loosen_clip(Finding(finding.reason, "the cut takes its place"))
+        cooldown.is_guess = target.updates <= t.HISTORY and not target.progress.is_steady
     planner.restore(target)
     return None
 
@@ -171,9 +228,12 @@ def _open_trial(planner: Planner, target: Snapshot, length: int, ahead: bool) ->
     run, phases, ends = planner.run, planner.phases, target.updates + length
     if phases.trial is not None:
         if length:
-            phases.trial = Trial(target.updates, ends, phases.trial.lr_cap, phases.trial.ahead)
+            phases.trial = replace(
+                phases.trial, began=target.updates, ends=ends, leads=[], is_deeper_cut=False
+            )
     elif replaced := run.new_snapshot(planner.step.seen.step, run.budgets.updates, keep=target):
         run.history.pre_rollback_state, planner.plan.stash = replaced, replaced.key
         planner.plan.is_test = not ahead
         phases.trial = Trial(target.updates, ends, run.lr_cap.copy(), ahead, run.edit_pending)
+        phases.trial.at_risk = deepcopy(phases.at_risk)
     return phases.trial is not None

@@ -9,6 +9,7 @@ from autoguard.decide.lr_cap import LRCap
 from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
 from autoguard.predict.progress import Progress
 from autoguard.predict.recent import Recent
+from autoguard.predict.trend import Trend
 
 
 @dataclass(slots=True)
@@ -22,6 +23,8 @@ class RunState:
         slopes: The readings that tell whether the loss can judge. None for one that is not clean.
         cannot_judge: The last verdict on that.
         outliers: The recent steps that had one.
+        hard_data_loss: A huge loss that older weights had too, on several batches in a row.
+        slowdown: By how many times the clip shortened the last block's updates.
         update_per_lr: Each group's relative update for one unit of its rate, in the first steps.
         decay: The last sum of the weight decays.
         weight_norm: The size of all the weights at the last check, and their age then.
@@ -29,6 +32,9 @@ class RunState:
         edit_pending: The user has edited the model, and no usable step has followed yet.
         expects_change: The same, for a change that they have announced.
         dead: In `observe` mode, the run went non-finite and has not come back.
+        trend: What the risk's slow signals were last read from.
+        trend_evidence: What they add to the log of its odds.
+        has_warned: Of the risk, since that was last low.
         tried: How often each action was taken since the last long calm.
         said: What has happened at least once, of the things that count only the first time.
     """
@@ -43,6 +49,8 @@ class RunState:
     slopes: list[float | None] = field(default_factory=list)
     cannot_judge: bool = False
     outliers: list[int] = field(default_factory=list)
+    hard_data_loss: float = 0.0
+    slowdown: float = 1.0
     update_per_lr: list[float] = field(default_factory=list)
     decay: float | None = None
     weight_norm: tuple[float, int] = (0.0, 0)
@@ -51,6 +59,9 @@ class RunState:
     expects_change: bool = False
     dead: bool = False
     risk: float = 0.0
+    trend: Trend | None = None
+    trend_evidence: float = 0.0
+    has_warned: bool = False
     tried: dict[str, int] = field(default_factory=dict)
     said: list[str] = field(default_factory=list)
 

@@ -13,7 +13,7 @@ STANDS_OUT = 2.0  # times the median of the other ranks
 
 def where_it_grew(decision: Decision, modules: dict[str, float] | None) -> str:
     """A warning may be all that the user reads, so it names the layers itself."""
-    if not modules or (decision.action, decision.reason) != ("warn", "rising_risk"):
+    if not modules or decision.reason not in ("rising_risk", "gradient_spike"):
         return ""
     named = [f"{name} ({number(modules[name])}x)" for name in list(modules)[:MODULES_NAMED]]
     return f"; the gradient grew most in {' and '.join(named)}"

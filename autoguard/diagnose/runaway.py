@@ -11,7 +11,7 @@ from statistics import median
 
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import names_a_bug
-from autoguard.record.types import Decision
+from autoguard.record.types import Decision, Metrics
 
 RECENT_STEPS = 400
 FEWEST = 6  # values, two for each third
@@ -78,11 +78,18 @@ class LossFall:
         return Fault("unbounded_loss", details={"from": self._first, "to": loss})
 
 
-def reconsider(fault: Fault, decisions: Iterable[Decision], step: int) -> Fault:
-    """Another cause, if the fault is only the end of a steady growth; otherwise the fault."""
+def reconsider(
+    fault: Fault, decisions: Iterable[Decision], step: int, clipped: Iterable[Metrics] = ()
+) -> Fault:
+    """Another cause, if the fault is only the end of a steady growth; otherwise the fault.
+
+    A clip that is in force logs no more decisions, so the `clipped` steps count too.
+    """
     if fault.cause not in SYMPTOMS or names_a_bug(fault):
         return fault
-    recent = {d.step: d.evidence for d in decisions if step - d.step <= RECENT_STEPS}.values()
+    seen = {row.step: {"grad_norm": row.grad_norm} for row in clipped}
+    seen |= {decision.step: decision.evidence for decision in decisions}
+    recent = [seen[at] for at in sorted(seen) if step - at <= RECENT_STEPS]
     for key in ("loss", "grad_norm"):
         values = (evidence.get(key) for evidence in recent)
         finite = [v for v in values if isinstance(v, float) and math.isfinite(v)]

@@ -1,7 +1,7 @@
 """Ends a run: the diagnosis, and the exception."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autoguard.act.salvage import Files
@@ -11,7 +11,7 @@ from autoguard.diagnose.explain import explain, is_empty_mean
 from autoguard.diagnose.inspector import Inspector
 from autoguard.diagnose.runaway import reconsider
 from autoguard.record.text import describe_error, printable
-from autoguard.record.types import Decision
+from autoguard.record.types import Decision, Metrics
 from autoguard.thresholds import SKIP_WINDOW
 
 logger = logging.getLogger("autoguard")
@@ -26,6 +26,7 @@ def fault_behind(
     inspector: Inspector,
     decisions: Sequence[Decision],
     step: int,
+    clipped: Iterable[Metrics],
 ) -> Fault:
     """The cause that was found, or the policy's, or the usual one."""
     by_policy = None if stop.cause is None else Fault(stop.cause)
@@ -36,7 +37,7 @@ def fault_behind(
     fault = fault or Fault("unknown")
     # An infinity that no input was found to hold may be the end of a steady growth as well.
     unplaced = fault.cause == "bad_input" and "rows" not in fault.details
-    grown = reconsider(Fault("forward") if unplaced else fault, decisions, step)
+    grown = reconsider(Fault("forward") if unplaced else fault, decisions, step, clipped)
     fault = fault if grown.cause == "forward" else grown
     details: dict[str, Any] = {}
     if fault.cause in BLAMES_DATA:

@@ -103,12 +103,9 @@ class Actuator:
         if plan.restore is None and plan.base is not None:
             self.snapshot(plan.base, history)
             plan.base = None
-        if plan.clip is not None and plan.update:
-            # Measured anew, as the user's own clipping may have been tighter.
-            measure = self._monitor.meter.whole_norm
-            norm = math.hypot(*(float(measure(own)) / float(s or 1.0) for own, s in now.members))
-            if norm > plan.clip:
-                gradients.multiply(now.params, plan.clip / norm)
+        # Measured anew, as the user's own clipping may have been tighter.
+        if plan.clip and plan.update and (norm := self._monitor.norm_now(now)) > plan.clip:
+            gradients.multiply(now.params, plan.clip / norm)
 
     def try_update(self, update: Callable[[], Any]) -> bool:
         """For LBFGS, whose later evaluations of the closure cannot be checked beforehand."""
@@ -218,26 +215,29 @@ class Actuator:
 
 
 class BatchEvaluator:
-    """Evaluates one step's batch again, for the policy.
+    """Measures more of one step, for the policy. An observer has no actuator.
 
     Attributes:
         error: What an evaluation raised. It is no error of the policy's, so it must not be
             swallowed: the other ranks may be waiting in that pass.
     """
 
-    def __init__(self, actuator: Actuator, now: Measured) -> None:
-        self._actuator, self._now = actuator, now
+    def __init__(self, monitor: Monitor, actuator: Actuator | None, now: Measured) -> None:
+        self._monitor, self._actuator, self._now = monitor, actuator, now
         self.error: Exception | None = None
 
     def losses(self, keys: Sequence[int]) -> dict[int, float] | None:
-        return self._measure(self._actuator.compare, keys)
+        return self._measure(self._actuator.compare, keys) if self._actuator else None
 
     def slope(self, change: float) -> float | None:
-        return self._measure(self._actuator.slope, change)
+        return self._measure(self._actuator.slope, change) if self._actuator else None
 
-    def _measure(self, measure: Callable[[Any, Measured], Any], argument: Any) -> Any:
+    def gradient_norm(self) -> float:
+        return self._measure(self._monitor.norm_now)
+
+    def _measure(self, measure: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return measure(argument, self._now)
+            return measure(*arguments, self._now)
         except Exception as error:
             self.error = error
             raise

@@ -14,14 +14,14 @@ from pydantic import BaseModel, TypeAdapter
 
 from autoguard.config import GuardConfig
 from autoguard.decide.policy import Policy
-from autoguard.decide.stored import from_version_1, from_version_2
+from autoguard.decide.stored import upgrade
 from autoguard.record.recorder import Recorder, Tally
 
-VERSION = 3
+VERSION = 4
 
 
 class Saved(BaseModel):
-    """Version 3. These names are a format, and `tests/fixtures` holds a sample of each version.
+    """These names are a format, and `tests/fixtures` holds a sample of each released version.
 
     Attributes:
         step: Attempts so far.
@@ -56,8 +56,7 @@ def load(stored: Any, config: GuardConfig) -> tuple[Saved, Policy, Tally]:
         )
     try:
         fields = json.loads(stored["state"])
-        for migrate in (from_version_1, from_version_2)[version - 1 :] if fields["policy"] else ():
-            fields["policy"] = migrate(fields["policy"])
+        fields["policy"] = fields["policy"] and upgrade(fields["policy"], version)
         saved = Saved.model_validate(fields)
         return saved, Policy(config, saved.policy), TypeAdapter(Tally).validate_python(saved.tally)
     except (ValueError, LookupError, TypeError, AttributeError) as error:

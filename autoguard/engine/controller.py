@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from autoguard.act.interrupts import Held
+from autoguard.act.rates import adam_settings
 from autoguard.act.salvage import Files, Salvage, SaveCheckpoint
 from autoguard.act.scale import ScaleKeeper
 from autoguard.act.snapshots import OVER_BUDGET
@@ -238,9 +239,8 @@ class Controller:
         assert stop is not None
         self.actuator = None  # so that saving the checkpoint sets off no second rollback
         try:
-            fault = stopping.fault_behind(
-                stop, found, self.monitor.inspector, self.recorder.decisions, self.step
-            )
+            past = self.recorder.decisions, self.step, self.recorder.clipped
+            fault = stopping.fault_behind(stop, found, self.monitor.inspector, *past)
             diagnosis = stopping.diagnose(stop, fault, error, self.scale.pushed_down)
             evidence = {**decision.evidence, "diagnosis": asdict(diagnosis)}
             rank = fault.details.get("rank", decision.rank)
@@ -273,11 +273,13 @@ class Controller:
 
     def _facts(self) -> dict[str, Any]:
         """For the summary."""
-        run = self.policy.run
+        run, of_adam = self.policy.run, adam_settings(self.state.optimizers)
         rates = [
-            {**place, "peak_lr": group.top, "cap": group.cap, "factor": group.scale}
+            {**place, **adam, "peak_lr": group.top, "cap": group.cap, "factor": group.scale}
             | {"final_lr": max(group.scheduled, 0.0) * group.scale}
-            for place, group in zip(self.state.places(), run.lr_cap.groups, strict=False)
+            for place, adam, group in zip(
+                self.state.places(), of_adam, run.lr_cap.groups, strict=False
+            )
         ]
         return {"rates": rates, "several_losses": run.has_several_losses(self.step)}
 

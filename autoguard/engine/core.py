@@ -192,6 +192,12 @@ class Engine:
         values["rollbacks"] = control.recorder.tally.actions.get("rollback", 0)
         return {f"autoguard/{k}": float(v) for k, v in values.items() if v is not None}
 
+    def progress_bar(self) -> Mapping[str, float]:
+        """The last step's risk, and whichever of the clip and the cut is in force."""
+        _, _, _, risk, _, clip = self._control.recorder.latest or (None,) * 6
+        values = {"risk": risk, "clip_norm": clip, "lr_cut": self.cut}
+        return {f"autoguard/{k}": v for k, v in values.items() if v is not None}
+
     def warn_once(self, topic: str, message: str) -> None:
         self._control.recorder.warn_once(topic, message)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from autoguard.act import scale as loss_scale
-from autoguard.act.rates import scheduled_rates
+from autoguard.act.rates import scheduled_rates, sgd_rate
 from autoguard.act.scale import ScaleKeeper, Scaling
 from autoguard.act.state import TrainingState
 from autoguard.config import GuardConfig
@@ -33,7 +33,7 @@ from autoguard.record.text import describe_error
 from autoguard.record.types import Decision
 
 PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
-WITH_MODULES = frozenset({"warn", "lower_lr", "rollback", "stop"})
+WITH_MODULES = frozenset({"warn", "tighten_clip", "lower_lr", "rollback", "stop"})
 
 Member = tuple[list[Tensor], Tensor | None]
 
@@ -177,10 +177,16 @@ class Monitor:
         seen.can_compare, seen.regrouped = not lacking, bool(regrouped)
         seen.relative_updates = [move / ranks for move in rest[5:]]
         seen.decay = sum([d for g in groups if isinstance(d := g.get("weight_decay"), float)])
+        seen.sgd_rate = sgd_rate(state.optimizers, indices, reading.rates)
         seen.has_scheduler = "initial_lr" in groups[0]
         seen.weight_norm = None if reading.state_suspect else reading.state_screen or None
         counts = micro_batches / ranks, bool(in_part), passes / ranks
         return Measured(seen, reading, params, members, *counts, edit_sizes, bool(pruned), sums)
+
+    def norm_now(self, now: Measured) -> float:
+        """Collective. Of the gradient as the optimizer would get it: unscaled, and after clips."""
+        measure = self.meter.whole_norm
+        return math.hypot(*(float(measure(own)) / float(s or 1.0) for own, s in now.members))
 
     def check(self, now: Measured) -> list[Alert]:
         """Collective. The faults that no bad step would show."""

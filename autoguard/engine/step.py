@@ -143,9 +143,9 @@ class Stepper:
     def _decide(self, now: Measured) -> Plan:
         control = self._control
         before = copy.deepcopy(control.policy) if self._knows_of_bug and control.actuator else None
-        evaluator = control.actuator and BatchEvaluator(control.actuator, now)
+        evaluator = BatchEvaluator(control.monitor, control.actuator, now)
         plan = control.ask(control.policy.decide, now.seen, evaluator)
-        if evaluator and evaluator.error:
+        if evaluator.error:
             raise evaluator.error
         plan = plan or Plan(update=math.isfinite(now.seen.grad_norm or 0.0))
         if before is not None and any(decision.action in HEAVY for decision in plan.decisions):
@@ -258,7 +258,8 @@ class Stepper:
             tally.applied += 1
         else:
             tally.count_lost_step(plan.decisions, seen.overflow)
-        row = (control.step, seen.loss, seen.grad_norm, run.risk, run.lr_cap.rate, plan.clip)
+        limit = control.policy.phases.clip_limit(seen.optimizer)
+        row = (control.step, seen.loss, seen.grad_norm, run.risk, run.lr_cap.rate, limit)
         control.publish(plan)
         control.attempt(Task.METRICS, control.recorder.measure, row)
         control.step += 1

@@ -29,8 +29,6 @@ from autoguard.record.types import Decision
 
 logger = logging.getLogger("autoguard")
 
-CUT_ON_BAR = "autoguard/lr_cut"
-
 
 def _callback_classes() -> list[type]:
     """The copy that is imported last takes over the other's logger, so the user's is put back."""
@@ -69,6 +67,7 @@ class AutoGuard(GuardCallback, Callback):
     ) -> None:
         super().__init__(config, log_path, on_decision)
         self._trainer: Any = None
+        self._on_bar: tuple[str, ...] = ()
         self._clips_by_hand = self._repeatable = self._resumed = False
         self._logged_decision: Decision | None = None
         self._logged_step = -1
@@ -162,10 +161,11 @@ class AutoGuard(GuardCallback, Callback):
         if self._engine.step == self._logged_step:  # gradients are accumulating
             return
         self._logged_step = self._engine.step
-        if (cut := self._engine.cut) is not None:
-            trainer.progress_bar_metrics[CUT_ON_BAR] = cut
-        elif self._logged_decision is not None:
-            trainer.progress_bar_metrics.pop(CUT_ON_BAR, None)
+        bar = trainer.progress_bar_metrics
+        for name in self._on_bar:
+            bar.pop(name, None)
+        bar.update(shown := self._engine.progress_bar())
+        self._on_bar = tuple(shown)
         actions = self._new_actions()
         axis, every = upstream.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
         if (actions or (every and (axis + 1) % every == 0)) and self._engine.metrics():

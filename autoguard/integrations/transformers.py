@@ -62,7 +62,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         self._loss: Tensor | None = None  # of the micro-batches so far
         self._micro_batch: _MicroBatch | None = None  # None outside `training_step`
         self._window: list[_MicroBatch] = []
-        self._shown_cut: float | None = None
+        self._on_bar = ""
         self._samples = False  # it generates its batches, as trl's online trainers do
         self._accelerated: Any = None  # accelerate's wrapper of the optimizer
 
@@ -114,7 +114,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
 
     def _end(self, outcome: str) -> None:
         accelerated, self._accelerated = self._accelerated, None
-        self._loss, self._window, self._shown_cut = None, [], None
+        self._loss, self._window, self._on_bar = None, [], ""
         super()._end(outcome)
         if accelerated is not None:
             upstream.look_up_step_again(accelerated)
@@ -132,8 +132,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
     ) -> Any:
         left = trainer.state.max_steps - trainer.state.global_step
         self._engine.begin_batch(inputs, int(trainer.state.epoch or 0), None, left)
-        if (cut := self._engine.cut) != self._shown_cut:
-            self._show_cut(trainer, cut)
+        self._show_on_bar(trainer)
         batch = self._micro_batch = _MicroBatch(trainer, self._window)
         try:
             step = partial(original, model, inputs, *args, **kwargs)
@@ -201,12 +200,16 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
             logs.update(self._engine.metrics() if "loss" in logs else {})  # callers read it back
             original(logs, *args, **kwargs)
 
-    def _show_cut(self, trainer: Any, cut: float | None) -> None:
-        self._shown_cut = cut
+    def _show_on_bar(self, trainer: Any) -> None:
+        shown = self._engine.progress_bar().items()
+        text = ", ".join(f"{name}={value:.2g}" for name, value in shown)
+        if text == self._on_bar:
+            return
+        self._on_bar = text
         for callback in trainer.callback_handler.callbacks:
             bar: Any = getattr(callback, "training_bar", None)
             if hasattr(bar, "set_postfix_str"):
-                bar.set_postfix_str("" if cut is None else f"autoguard/lr_cut={cut:.3g}")
+                bar.set_postfix_str(text, refresh=False)
 
     def _save(self, trainer: Any, original: Method, *args: Any, **kwargs: Any) -> None:
         self._engine.ensure_finite()

@@ -17,6 +17,8 @@ class Observation:
         optimizer: The index of the one that is stepping, or of the first that shares the step.
         decay: The sum of the groups' weight decays.
         has_scheduler: A scheduler sets the rates, so a sudden drop is no correction by hand.
+        sgd_rate: Under SGD, how far a gradient of norm 1 moves the weights in the end, momentum
+            included, at the scheduled rate. Zero under optimizers that normalise their updates.
         overflow: The gradient is non-finite in a way that a lower loss scale may cure.
         relative_updates: For each group, how far its weights have moved since this was last
             measured, as a share of their first size.
@@ -35,6 +37,7 @@ class Observation:
     optimizer: int = 0
     decay: float = 0.0
     has_scheduler: bool = False
+    sgd_rate: float = 0.0
     overflow: bool = False
     relative_updates: Sequence[float] = ()
     weight_norm: float | None = None

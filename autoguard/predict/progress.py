@@ -81,8 +81,11 @@ class Progress:
         entry = age, min(low, block.loss), max(rate, block.rate)
         self.lows = [*(self.lows[:-1] if crowded else self.lows), entry]
 
-    def note_drift(self, first: float) -> None:
-        """Of the last block, unless its rate has long worked. `first` is the untrained loss."""
+    def note_drift(self, first: float, slowdown: float) -> None:
+        """Of the last block, unless its rate has long worked. `first` is the untrained loss.
+
+        Without the clip, the weights would have moved `slowdown` times as far.
+        """
         block, mark = self.blocks[-1], first if self.mark is None else self.mark
         has_worked = block.age > 2 * t.HISTORY and self._has_had(block.rate)
         if has_worked or block.loss < mark - block.noise / t.NOISES:
@@ -90,19 +93,18 @@ class Progress:
         else:
             self.drift_without_progress = (
                 t.FADE * self.drift_without_progress
-                + block.relative_update * self.left(block.loss, first)
+                + slowdown * block.relative_update * self.left(block.loss, first)
             )
 
     def has_collapsed(self, update_per_lr: Sequence[float], first: float) -> bool:
-        """A young run has learnt nothing, and its weights have all but stopped at a high rate."""
+        """A young run's weights have all but stopped, at a high rate and with much loss left."""
         block = self.blocks[-1]
         if self.since or not (self.blocks[1:] and self.lows and block.age <= t.WAIT):
             return False
         # A skip or a rollback at a block's end can leave its move unmeasured, which reads as zero.
         paces = [max(each.update_per_lr, default=0.0) for each in self.blocks[-2:]]
         stopped = all(0 < pace < t.DEAD * max(update_per_lr, default=0.0) for pace in paces)
-        at_chance = block.loss > first - t.NOISES * block.noise > 0
-        return stopped and at_chance and 2 * block.rate > self.lows[-1][2]
+        return stopped and block.loss > t.CUT * first > 0 and 2 * block.rate > self.lows[-1][2]
 
     def left(self, loss: float, first: float) -> float:
         """The share of the first loss. The smaller it is, the further weights may move."""
@@ -117,7 +119,7 @@ class Progress:
         assert self.best is not None
         earlier = self._at_half_age()
         before = earlier[1] if earlier else self.lows[0][1] if self.since else first
-        return float(allowed_rise(self.best.noise, recent_gain=before - self.best.loss))
+        return allowed_rise(self.best.noise, recent_gain=before - self.best.loss)
 
     @property
     def is_steady(self) -> bool:

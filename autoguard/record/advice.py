@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
-from autoguard.record.evidence import bad_rows, batch_name, blames_data, measure
+from autoguard.record import causes
+from autoguard.record.evidence import bad_rows, batch_name, blames_data
 from autoguard.record.incidents import CALM_STEPS, find_incidents
 from autoguard.record.lineage import Lineage, standing_remedies
 from autoguard.record.segments import Segment
@@ -17,7 +17,6 @@ from autoguard.record.verdict import BUGS, judge
 SAME_RATE = 0.99  # of a rate; closer than this, two rates count as one
 SAME_NORM = 1e-3  # relative; how far rounding moves a norm that was clipped to a limit
 CLIPPED_ROWS = 10  # logged norms at one round limit, which chance does not give
-FREQUENT_CLIPS = 3  # clipped steps; fewer are accidents, and no reason to change a recipe
 WORTH_A_RERUN = 0.1  # of the steps, lost or trained at over twice the rate that held
 BATCHES_NAMED = 5  # for each origin; `autoguard log` lists them all
 ORIGINS_NAMED = GROUPS_NAMED = 3
@@ -49,6 +48,7 @@ def advise(run: Sequence[Segment]) -> Advice:
     doubtful = verdict.status == "unjudged" or (verdict.is_bad and verdict.status != "stopped")
     faults = {d.reason: d for d in past.decisions if d.action == "warn" and d.reason in _FAULTS}
     unchecked = {d.message: d for d in past.decisions if d.reason == "unchecked_state"}
+    spikes = causes.spikes_of_the_model(find_incidents(run))
     topics = {
         "Warning": [f"{verdict.headline}. {verdict.detail}"] * doubtful,
         "Fault": [
@@ -58,7 +58,9 @@ def advise(run: Sequence[Segment]) -> Advice:
         ],
         "Rate": [text, *_group_notes(rates)],
         "Rerun": [why_again],
-        "Clipping": () if verdict.is_bad else _clip_notes(past),
+        "Clipping": causes.clip_notes(spikes, past, verdict.is_bad),
+        "Adam": causes.adam_notes(spikes, past, rates),
+        "Targets": causes.runaway_notes(past),
         "Data": _data_notes(run),
         "Unwatched": [*unchecked, _clipped_unseen(past.rows)],
     }
@@ -137,18 +139,6 @@ def _why_rerun(
     else:
         return False, f"Only {cost}." if peak else ""
     return True, f"A rerun is worth it: {cost}, {why}."
-
-
-def _clip_notes(past: Lineage) -> Iterator[str]:
-    # A clip norm did not hold if a heavier remedy had to follow it.
-    later = (d for d in past.decisions if d.step > past.last_remedy)
-    clips = (d for d in later if d.action == "clip" and d.applied)
-    norms = [norm for clip in clips if (norm := measure(clip, "clipped_to"))]
-    if len(norms) >= FREQUENT_CLIPS:
-        yield (
-            f"The guard clipped {count(len(norms), 'step')}, mostly to a norm of about "
-            f"{number(median(norms))}, which held: try clipping there."
-        )
 
 
 def _data_notes(run: Sequence[Segment]) -> Iterator[str]:

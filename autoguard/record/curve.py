@@ -74,7 +74,7 @@ class LossCurve:
         # Near zero the loss is no scale for itself, but what the run had gained is one.
         gain = median_low(self._losses[:LEVEL_ROWS]) - then
         scale = max(abs(then), gain / 2 if math.isfinite(gain) else 0)
-        return bool(now - then > allowed_rise(self.noise, least=share * scale))
+        return now - then > allowed_rise(self.noise, least=share * scale)
 
     def setback(self, after: int) -> str:
         """Says how the loss ended above its best level since this step, if it did."""

@@ -20,6 +20,7 @@ LOSS_RISE = 0.1  # of the typical loss; likewise
 RISK_RISE = 0.25  # likewise
 MODULES_NAMED = 3
 
+EASINGS = ("relax", "loosen_clip")
 INTENDED = ("expected_change", "weights_edited")  # the user changed the loss or the weights
 _RESULTS = {
     "stopped": "the guard stopped the run",
@@ -152,14 +153,14 @@ class Incident:
 
 
 def find_incidents(run: Sequence[Segment]) -> list[Incident]:
-    """Numbered from 1. None spans a resume, or holds a notice, a `relax` or an intended change."""
+    """Numbered from 1. None spans a resume, or holds a notice, an easing or an intended change."""
     incidents: list[Incident] = []
     for segment in run:
         curve = LossCurve(lasting_rows([segment]))
         current: Incident | None = None
         for decision in segment.decisions:
             intended = decision.reason in INTENDED
-            if not intended and (decision.action == "relax" or is_notice(decision)):
+            if not intended and (decision.action in EASINGS or is_notice(decision)):
                 continue
             if current and current.until is None:
                 current.until = decision.step

@@ -63,7 +63,7 @@ def standing_remedies(decisions: Sequence[Decision]) -> list[Decision]:
             standing.append(decision)
         elif decision.action == "undo_rollback" and (undone := _undone(decision, standing)):
             del standing[standing.index(undone) :]
-        elif decision.action == "relax" and decision.reason == "no_better":
+        elif decision.action == "relax" and decision.reason in ("no_better", "deep_enough"):
             is_gone = decisions[index - 1].action == "undo_rollback"  # with its rollback
             if not is_gone and standing and standing[-1].action == "lower_lr":
                 standing.pop()

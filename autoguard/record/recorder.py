@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from autoguard.record.advice import advise
 from autoguard.record.evidence import whereabouts
+from autoguard.record.incidents import EASINGS
 from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
 from autoguard.record.text import count, describe_error, printable
@@ -25,10 +26,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger("autoguard")
 
 KEPT_DECISIONS = 10_000
+KEPT_CLIPS = 400  # steps whose gradient the guard clipped, for a diagnosis
 KEPT_ROWS = 4_000  # of metrics, for the closing advice; under 1 MB
 FIRST_ROWS = 20  # of those, which say where the run began
 # These can come at every step, so `logging` gets only the first few and every doubling after.
-FREQUENT = frozenset({"clip", "skip", "warn", "rescale"})
+FREQUENT = frozenset({"tighten_clip", "skip", "warn", "rescale"})
 SHOWN_IN_FULL = 3
 KEPT_LINES = 200  # of the journal, which is sent whole each time
 COLUMNS = ("step", "loss", "grad_norm", "risk", "lr", "clip_norm")
@@ -85,6 +87,7 @@ class Recorder:
             raise TypeError(f"on_decision must be a function of one Decision; got {on_decision!r}")
         self.tally = Tally()
         self.decisions: deque[Decision] = deque(maxlen=KEPT_DECISIONS)
+        self.clipped: deque[Metrics] = deque(maxlen=KEPT_CLIPS)
         self.writer = None if log_path is None else LogWriter(log_path)
         self.thinner = MetricsThinner(self._write_metrics)
         self.leads = True  # of several ranks, only the first writes and speaks
@@ -137,6 +140,9 @@ class Recorder:
 
     def measure(self, row: Row) -> None:
         self.latest = row
+        step, _, norm, _, _, limit = row
+        if limit is not None and norm is not None and norm > limit:
+            self.clipped.append(Metrics(step=step, grad_norm=norm, clip_norm=limit))
         self.thinner.add(row)
 
     def say(self, message: str, notable: bool = False) -> None:
@@ -210,7 +216,7 @@ class Recorder:
                 return
             tail = f" ({times} of these so far; not all are shown)"
         if self.leads:
-            level = logging.INFO if decision.action == "relax" else logging.WARNING
+            level = logging.INFO if decision.action in EASINGS else logging.WARNING
             text = printable(decision.message + whereabouts(decision))
             text += "" if decision.applied else " (observed only)"
             logger.log(level, "autoguard: step %d: %s%s", decision.step, text, tail)

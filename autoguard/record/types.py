@@ -10,8 +10,8 @@ class Decision:
 
     Attributes:
         step: Optimizer-step attempts before this one. A rollback does not rewind it.
-        action: `warn`, `clip`, `skip`, `rescale`, `lower_lr`, `rollback`, `undo_rollback`,
-            `rebaseline`, `relax` or `stop`. The logs of other releases may hold more.
+        action: `warn`, `tighten_clip`, `loosen_clip`, `skip`, `rescale`, `lower_lr`, `rollback`,
+            `undo_rollback`, `rebaseline`, `relax` or `stop`. Other releases may log more.
         reason: The cause, for programs. Later releases may add more.
         message: The cause and the response in one sentence, for people.
         evidence: The numbers behind the decision.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from autoguard.record.causes import CLIPS
 from autoguard.record.evidence import measure
 from autoguard.record.incidents import Incident, find_incidents
 from autoguard.record.lineage import Lineage
@@ -15,6 +16,7 @@ SHORTEST = 128  # steps; a shorter run may be a smoke test, or still in its warm
 LEAST_GAIN = 0.02  # of the first loss
 CLEAR_NOISE = 0.05  # of the first loss
 ZERO_RATE = 1e-6  # of the peak; a decay that is stepped too often never quite gets there
+RECOVERED = 0.01  # of the loss at which a run was seen to diverge
 MUCH = 0.3  # of the steps at that rate, or of the trainable tensors idle
 
 # Reasons: bugs that spoil a run whatever its loss does, and suspicions left unanswered.
@@ -108,6 +110,9 @@ def _problems(past: Lineage, incidents: Sequence[Incident]) -> Iterator[Finding]
         yield "no update survived", "Every logged step was skipped or discarded."
     if past.curve.is_dead:
         yield "it got worse", "The loss was not finite at the end."
+    runaway = warnings.get("runaway")
+    if runaway and past.curve and past.curve.end > RECOVERED * (measure(runaway, "loss") or 0.0):
+        yield "it diverged", _at(runaway)
     if _why_blind(past):
         return
     evidence = past.curve.setback(past.last_rebaseline)
@@ -160,7 +165,7 @@ def _is_flat(past: Lineage) -> bool:
 
 
 def _kept_remedies(past: Lineage) -> list[Decision]:
-    light = (d for d in past.decisions if d.action in ("skip", "clip") or d.reason in _REPAIRS)
+    light = (d for d in past.decisions if d.action in ("skip", *CLIPS) or d.reason in _REPAIRS)
     return sorted([*light, *past.remedies], key=lambda decision: decision.step)
 
 

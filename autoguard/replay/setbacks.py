@@ -88,7 +88,7 @@ class _Curve:
         noise = self.caution * t.NOISES * self.noise[at_best]
         lately = best[(at_best - start) // 2] - best
         least = self.caution * WORSE * np.abs(best)
-        margin = allowed_rise(self.caution * self.noise[at_best], lately, least)
+        margin = allowed_rise(self.caution * self.noise[at_best], lately, least, np.maximum)
         # Near the untrained loss, as in a fine-tune, the gain is too small to be a unit.
         gain = np.maximum(self.first - best, 2 * np.abs(best))
         chance = np.where(best > 0, best * (self.scatter[at_best] - 1), 2 * noise)

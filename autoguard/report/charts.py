@@ -41,6 +41,8 @@ MARKS = {
     "notice": (MUTED, "circle-open"),
     "warn": ("#c98a00", "triangle-up"),
     "clip": ("#12858c", "circle"),
+    "tighten_clip": ("#12858c", "triangle-down"),
+    "loosen_clip": ("#12858c", "triangle-up"),
     "skip": ("#d9662b", "x"),
     "rescale": ("#d9662b", "square-open"),
     "lower_lr": ("#7449b8", "triangle-down"),

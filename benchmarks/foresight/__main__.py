@@ -16,13 +16,17 @@ from benchmarks.foresight.recordings import SIGNALS, VIEWS, Recording, record
 WEIGHTS = Path(risk.__file__).with_name("risk_weights.json")
 FITTED_VIEWS = ("training", "log")
 LEAD = 10  # steps
+# No sign of trouble may lower the risk, and some must give even odds by themselves. A full spike or
+# overshoot does its harm in one step, so it has too few rows to earn that. A norm and a variance
+# that have doubled under a stalled loss are all that a log shows, but new data often does both.
+LEAST_WEIGHTS = {"norm_jump": 2.7, "overshoot": 2.7, "norm": 1.7, "variance": 1.2}
 BINS, EVENTS = 5, 20
 
 
 def fit(runs: Sequence[Recording], names: Collection[str]) -> np.ndarray:
     """Plain logistic regression. Returns the bias and the weights, with zero for those left out."""
     used = np.array([True, *(name in names for name in SIGNALS)])
-    pairs = [(run, view) for run in runs if run.plain for view in FITTED_VIEWS]
+    pairs = [(run, view) for run in runs for view in FITTED_VIEWS]
     signals = np.concatenate([run.signals[view] for run, view in pairs])
     rows = np.c_[np.ones(len(signals)), signals] * used
     fails = np.concatenate([run.fails_soon(view) for run, view in pairs])
@@ -31,7 +35,9 @@ def fit(runs: Sequence[Recording], names: Collection[str]) -> np.ndarray:
         odds = rows @ weights
         return np.logaddexp(0, odds).sum() - odds[fails].sum(), rows.T @ (expit(odds) - fails)
 
-    return minimize(cost, np.zeros(len(used)), jac=True, method="L-BFGS-B").x.round(2)
+    least = [LEAST_WEIGHTS.get(name, 0.0) * (name in names) for name in SIGNALS]
+    bounds = [(None, None), *((low, None) for low in least)]
+    return minimize(cost, np.zeros(len(used)), jac=True, bounds=bounds).x.round(2)
 
 
 def risks(run: Recording, view: str, weights: np.ndarray) -> np.ndarray:

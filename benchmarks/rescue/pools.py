@@ -1,4 +1,4 @@
-"""The pools of draws: `tune`, `quick`, `aside-N`, `classic[-SEED]`, `steady[-N]` and `steady-aside-N`.
+"""The pools of draws, which `POOLS` lists.
 
 Only the pools with `aside` in their name have the families that are set aside, and no others.
 

@@ -24,7 +24,6 @@ def bad_batches(every, factor):
     [
         (during(200, 201, **NAN), "skip"),
         (scaled(200, 201, 1e5, 1e5), "skip"),
-        (scaled(200, 201, norm=1e3), "clip"),
         (during(200, 201, loss=math.nan), "warn"),
     ],
 )
@@ -83,7 +82,7 @@ def test_a_jump_of_the_rate_is_cut_back_to_the_last_one_that_worked():
             return 1e-3 if step < 300 else 0.1
 
     run = simulate(damage(300, size=1e3), stream=Jump, until=400)
-    assert actions(run, "clip", "warn") == ["rollback", "lower_lr"]
+    assert actions(run, "tighten_clip", "loosen_clip", "warn") == ["rollback", "lower_lr"]
     assert run.rate == pytest.approx(1e-3)
 
 
@@ -108,7 +107,16 @@ def test_an_edit_before_an_unusable_step_stays():
     assert simulate(damage(299), edit(300), unusable).weights.damage == 3
 
 
+@both_ways
+def test_a_hard_source_is_not_taken_for_damage_when_its_turn_comes_again(can_compare):
+    def forgets_it(run, seen):
+        run.weights.damage = 400.0 * (500 <= run.step < 504)
+
+    run = simulate(scaled(100, 104, 100, 100), forgets_it, can_compare=can_compare)
+    assert all(d.step < 500 for d in run.decisions if d.action == "rollback")
+
+
 def test_sensitivity_moves_the_thresholds():
     spike = scaled(200, 201, norm=10.0)
     assert actions(simulate(spike)) == []
-    assert actions(simulate(spike, config={"sensitivity": 25}), "warn") == ["clip"]
+    assert actions(simulate(spike, config={"sensitivity": 25}), "warn")[0] == "tighten_clip"

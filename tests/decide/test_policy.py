@@ -76,14 +76,6 @@ def test_an_announced_change_is_never_rolled_back_across():
     assert run.weights.damage == 1e3
 
 
-def test_a_warm_up_from_next_to_nothing_is_no_jump_of_the_rate():
-    class WarmUp(Flat):
-        def rate(self, step):
-            return 1e-3 * min(1e-3 + step / 100, 1)
-
-    assert not simulate(stream=WarmUp).policy.run.lr_cap.jumped
-
-
 def test_stop_mode_never_repairs():
     run = simulate(damage(300, size=1e3), config={"mode": "stop"})
     assert (actions(run, "warn"), run.weights.damage) == (["stop"], 0)

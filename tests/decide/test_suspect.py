@@ -41,7 +41,13 @@ def test_if_older_weights_do_as_badly_the_data_changed():
 
 @pytest.mark.parametrize(
     ("slope", "setting", "undone"),
-    [(0.02, None, False), (0.02, True, True), (1.0, False, False), (None, None, True)],
+    [
+        (0.02, None, False),
+        (0.7, None, False),
+        (0.02, True, True),
+        (1.0, False, False),
+        (None, None, True),
+    ],
 )
 def test_a_loss_that_is_not_followed_proves_nothing(slope, setting, undone):
     def noisy(run, seen):
@@ -66,10 +72,26 @@ def test_with_the_loss_alone_a_rise_needs_a_second_sign():
     assert simulate(damage(300), far_move(300), can_compare=False).weights.damage == 0
 
 
-def test_a_jump_of_the_rate_that_the_run_has_taken_well_is_no_such_sign():
+def test_a_norm_that_falls_while_the_loss_rises_is_one():
+    def dead_units(run, seen):
+        return replace(seen, grad_norm=0.05) if run.weights.damage else None
+
+    assert simulate(damage(300), dead_units, can_compare=False).weights.damage == 0
+
+
+def test_a_slope_that_is_read_in_an_explosion_does_not_disarm_the_guard():
+    def steep_and_rugged(run, seen):
+        run.stream.slope = 0.1 * (1 + run.step % 3)
+        return replace(seen, grad_norm=seen.grad_norm * (1 + 30 * run.weights.damage))
+
+    run = simulate(damage(300), steep_and_rugged)
+    assert "loss_cannot_judge" not in reasons(run) and run.weights.damage == 0
+
+
+def test_a_jump_of_the_rate_is_no_such_sign():
     class Stepped(Flat):
         def rate(self, step):
-            return 1e-4 if step < 50 else 1e-3
+            return 1e-4 if step < 500 else 1e-3
 
     run = simulate(scaled(500, 600, 1.5), stream=Stepped, can_compare=False)
     assert "rollback" not in actions(run)

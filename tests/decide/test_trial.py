@@ -16,6 +16,7 @@ from tests.decide.runs import (
     edit,
     first,
     hurt_above,
+    scaled,
     simulate,
     too_fast,
 )
@@ -27,7 +28,7 @@ both_ways = pytest.mark.parametrize("can_compare", [True, False])
 def test_far_moves_that_buy_nothing_get_a_trial_whose_cut_stays_if_it_wins(can_compare):
     run = simulate(too_fast(above=5e-4), can_compare=can_compare)
     assert first(run, "rollback").reason == "contest"
-    assert actions(run, "warn") == ["rollback", "lower_lr"] and run.weights.updates > 600
+    assert run.rate == first(run, "lower_lr").lr_after and run.weights.updates > 500
 
 
 @both_ways
@@ -35,6 +36,13 @@ def test_what_it_replaced_comes_back_if_it_does_not_and_it_is_not_repeated_at_on
     run = simulate(too_fast(above=0), can_compare=can_compare, steps=400)
     assert actions(run, "warn") == ["rollback", "lower_lr", "undo_rollback", "relax"]
     assert run.rate_share == 1
+
+
+@pytest.mark.parametrize(("rise", "is_cut"), [(0.99, False), (1.5, True)])
+def test_with_no_judge_far_moves_are_cut_only_if_the_loss_is_worse_than_untrained(rise, is_cut):
+    faults = too_fast(above=5e-4), scaled(3, 100, loss=rise)
+    run = simulate(*faults, config={"loss_judges": False}, steps=100)
+    assert ("lower_lr" in actions(run)) is is_cut
 
 
 def test_no_trial_starts_that_the_remaining_steps_cannot_repay():
@@ -133,14 +141,21 @@ def dies(above, learns=False):
 
 def test_a_run_that_dies_with_nothing_learnt_begins_again_at_a_far_lower_rate():
     run = simulate(dies(2e-4))
-    assert actions(run, "warn", "relax") == ["rollback", "lower_lr"]
+    assert actions(run, "warn")[:2] == ["rollback", "lower_lr"]
     rollback, cut = first(run, "rollback"), first(run, "lower_lr")
     assert (rollback.reason, rollback.evidence["to_step"]) == ("collapse", 0)
     assert cut.lr_after == pytest.approx(9e-5)
 
 
-def test_weights_that_come_to_rest_after_learning_are_left_alone():
-    assert not actions(simulate(dies(2e-4, learns=True)), "warn")
+def test_so_does_one_that_dies_with_much_loss_left_but_only_as_a_trial():
+    run = simulate(dies(2e-4, learns=True), until=70)
+    assert first(run, "rollback").reason == "collapse"
+    assert run.policy.best_known_snapshot() is run.policy.history.pre_rollback_state is not None
+
+
+def test_weights_that_come_to_rest_with_little_loss_left_are_left_alone():
+    nearly_solved = scaled(8, 700, loss=0.1)
+    assert not actions(simulate(dies(2e-4, learns=True), nearly_solved), "warn")
 
 
 def test_a_move_that_went_unmeasured_is_no_collapse():

@@ -58,7 +58,7 @@ def test_a_run_from_health_through_each_remedy_to_a_resume(stage, precision, tmp
 @on_ranks(2)
 def test_a_spike_is_clipped_and_finite_damage_is_shown_and_undone(stage):
     job = Job(stage).train(100).train(1, factor=1e4)
-    assert job.actions == ["clip"]
+    assert job.actions == ["tighten_clip"]
     assert max(entry["exp_avg"].abs().max() for entry in job.state[0]) < 1
     for share in job.guard._zero.originals:
         job.engine.basic_optimizer.register_step_post_hook(

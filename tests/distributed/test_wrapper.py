@@ -122,10 +122,10 @@ def test_a_gradient_spike_on_one_rank_is_clipped_by_all(layout):
     if layout == "ddp":
         job.model.down = job.model.module.down
     job.train(1, spike)
-    assert [d[:2] for d in agreed(job.optimizer.decisions)] == [(SETTLED, "clip")]
+    assert [d[:2] for d in agreed(job.optimizer.decisions)] == [(SETTLED, "tighten_clip")]
     norm = job.optimizer.clip_grad_norm_(math.inf)
     norm = norm.full_tensor() if layout == "fsdp2" else norm
-    assert norm < jobs.reference(layout)[1] * 2
+    assert norm.item() == pytest.approx(job.optimizer.decisions[0].clip_after, rel=1e-3)
     job.assert_sound()
 
 

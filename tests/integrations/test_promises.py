@@ -128,7 +128,8 @@ def test_a_fault_that_always_returns_is_no_endless_loop(entry, tmp_path):
 def test_a_loss_that_grows_for_good_is_learnt(entry, tmp_path):
     job = Job(130, factors=dict.fromkeys(range(40, 130), 10.0)).run(entry, tmp_path)
     done = {decision.action for decision in job.guard.decisions}
-    assert done <= {"rebaseline", "warn"}
+    assert done <= {"rebaseline", "warn", "tighten_clip", "loosen_clip"}
+    assert read_metrics(tmp_path)[-1].clip_norm is None
     assert not any(same(job.history[step], job.history[step + 1]) for step in range(120, 130))
 
 
@@ -142,7 +143,7 @@ def test_one_huge_gradient_is_clipped_in_true_units(entry, precision, fused, tmp
     sgd = partial(torch.optim.SGD, lr=0.01, fused=fused)
     job = Job(42, sgd, shape_loss=steepen, precision=precision, first_scale=16.0)
     job.run(entry, tmp_path)
-    assert actions(job.guard) == [(40, "clip")]
+    assert actions(job.guard) == [(40, "tighten_clip")]
     before, after = (job.history[step]["model"] for step in (40, 41))
     moved = torch.cat([(after[k] - before[k]).flatten() for k in after if k.endswith("weight")])
     assert moved.norm() == pytest.approx(0.01 * job.guard.decisions[0].clip_after, rel=1e-3)

@@ -18,7 +18,7 @@ def feed(steps, first=3.0):
     ("loss", "norm", "kind"),
     [
         (8.0, 5.0, Step.NORMAL),
-        (1.0, 50.0, Step.SPIKE),
+        (1.0, 50.0, Step.NORMAL),
         (100.0, 5.0, Step.ABSURD),
         (100.0, None, Step.ABSURD),
         (100.0, 1.0, Step.NORMAL),  # a surrogate can take any value

@@ -80,11 +80,51 @@ def test_a_fault_is_repeated_once():
     assert notes(finished(notice(9, "fresh_optimizer")), "Fault") == "At step 9: m"
 
 
+def clip(step, action="tighten_clip", **evidence):
+    return at(step, action, evidence={"clipped_to": step / 100, "typical_loss": 1.0, **evidence})
+
+
+def adam(**settings):
+    group = {"optimizer": 0, "group": 0, "peak_lr": 0.1, "factor": 1.0, "final_lr": 0.1}
+    return {"rates": [{**group, "eps": 1e-8, "beta2": 0.999, **settings}]}
+
+
 def test_the_clip_norm_that_held():
-    clips = [at(step, "clip", evidence={"clipped_to": step / 100}) for step in (100, 200, 300)]
-    assert "about 2," in notes(finished(*clips), "Clipping")
+    assert "as low as 2. Try that clip" in notes(finished(clip(200)), "Clipping")
+    assert not notes(finished(clip(200), *CUT), "Clipping")
+    assert not notes(finished(clip(200), at(220, "rebaseline", reason="data_changed")), "Clipping")
+
+
+def test_a_clip_that_was_not_enough_should_be_tighter():
+    run = finished(clip(200), loss=raised(3, 200))
+    assert "Try a tighter clip" in notes(run, "Clipping")
+
+
+def test_the_single_clips_of_an_older_log_count_once_they_are_several():
+    clips = [clip(step, "clip") for step in (100, 200, 300)]
+    assert "as low as 1." in notes(finished(*clips), "Clipping")
     assert not notes(finished(clips[0]), "Clipping")
-    assert not notes(finished(*clips, *CUT), "Clipping")
+
+
+def test_a_leap_from_a_loss_of_nearly_zero_points_to_adams_epsilon():
+    leap = clip(300, typical_loss=1e-7)
+    assert "epsilon (1e-08)" in notes(finished(leap, **adam()), "Adam")
+    assert not notes(finished(leap, **adam(eps=1e-4)), "Adam")
+    assert not notes(finished(clip(300), **adam()), "Adam")
+    assert not notes(finished(leap), "Adam")
+
+
+def test_spikes_that_keep_coming_point_to_adams_beta2():
+    spikes = [clip(step) for step in (100, 300, 500)]
+    assert "beta2 of 0.999" in notes(finished(*spikes, **adam()), "Adam")
+    assert not notes(finished(*spikes, **adam(beta2=0.95)), "Adam")
+
+
+def test_a_runaway_points_to_a_target_network_and_is_trouble_unless_it_passed():
+    runaway = at(300, "warn", reason="runaway", evidence={"loss": 4000.0})
+    lasting = finished(runaway, loss=raised(5000, 300))
+    assert "target network" in notes(lasting, "Targets") and advise(lasting).status == "troubled"
+    assert advise(finished(runaway)).status != "troubled"
 
 
 def test_the_batches_to_look_at():

@@ -14,10 +14,19 @@ class Healthy:
     """Attributes:
     tolerated_loss_rise: A rise that the data keeps causing. It halves over the run's age.
     too_fast: The weights have moved far for nothing, and that has yet to be answered.
+    last_hold: The calm steps that the tightened clip last waited for.
+    released_at: The step at which it was let go.
     """
 
     tolerated_loss_rise: float = 0.0
     too_fast: bool = False
+    last_hold: int = 0
+    released_at: int = 0
+
+    def next_hold(self, step: int) -> int:
+        """A clip that was let go too soon stays twice as long, so it does not flap."""
+        relapsed = step - self.released_at < t.RELAPSE * self.last_hold
+        return 2 * self.last_hold if relapsed else t.CLIP_HOLD
 
     def check_loss(self, step: StepContext) -> list[Action]:
         progress = step.run.progress
@@ -42,11 +51,13 @@ class Healthy:
             return []
         run, block, self.too_fast = step.run, step.run.progress.blocks[-1], False
         if judges and run.progress.has_collapsed(run.update_per_lr, step.untrained_loss):
+            has_learnt = block.loss < step.untrained_loss - t.NOISES * block.noise
             stopped = (
                 f"the weights have stopped moving, with the loss still at {number(block.loss)}"
             )
-            return [*notices, Restart(Finding("collapse", stopped))]
-        if judges or block.relative_update > t.WILD:
+            return [*notices, Restart(Finding("collapse", stopped), has_learnt)]
+        is_worse = block.loss > step.untrained_loss
+        if judges or block.relative_update > (t.WILD_IF_WORSE if is_worse else t.WILD):
             moved = (
                 f"the weights moved by {number(block.relative_update)} times their first size in "
                 f"{t.BLOCK} steps, and the loss stayed at {number(block.loss)}"

@@ -71,7 +71,7 @@ class Suspect:
         judges, notices = can_loss_judge(step)
         # A policy's loss can creep up as it learns, and be lower on older weights.
         steeper = step.recent.norm > t.NORM_RISE * best.norm
-        backed = self.sudden or steeper or _has_rate_risen(step, best) or self._has_sign(step)
+        backed = self.sudden or steeper or _has_rate_risen(step, best) or self._has_sign(step, best)
         if judges is False or (self._lasts and not backed):
             return [*notices, Rebaseline()]
         if judges and self._lasts:
@@ -82,7 +82,7 @@ class Suspect:
     def _judge_by_loss_alone(self, step: StepContext, best: Block, margin: float) -> list[Action]:
         if not self._lasts:
             return []
-        has_sign = self._latest_gap > margin and self._has_sign(step)
+        has_sign = self._latest_gap > margin and self._has_sign(step, best)
         judges, notices = can_loss_judge(step) if has_sign else (False, [])
         if judges:
             self.is_damage = False
@@ -105,10 +105,11 @@ class Suspect:
         earlier = median(self.gaps[: _looks() // 2])
         return len(self.gaps) == _looks() and self._latest_gap > t.HEALING * earlier
 
-    def _has_sign(self, step: StepContext) -> bool:
-        """Of damage. The norm is none: a loss that rises by design takes it along."""
+    def _has_sign(self, step: StepContext, best: Block) -> bool:
+        """Of damage. A rising norm is none: a loss that rises by design takes it along."""
         blocks = step.run.progress.blocks[-2 - (step.seen.step - self.since) // t.BLOCK :]
-        return step.run.lr_cap.jumped or max(block.relative_update for block in blocks) > t.FAR
+        moved_far = step.run.slowdown * max(block.relative_update for block in blocks) > t.FAR
+        return moved_far or step.recent.norm < t.DYING * best.norm
 
     def _undo(self, step: StepContext, best: Block, proof: str) -> UndoDamage:
         rose = f"the loss rose from {number(best.loss)} to {number(step.recent.latest)}"

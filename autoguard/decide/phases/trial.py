@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, field
 
 from autoguard import thresholds as t
-from autoguard.decide.actions import Action, KeepRemedy, UndoRemedy
+from autoguard.decide.actions import Action, KeepRemedy, RaiseCap, UndoRemedy
 from autoguard.decide.context import LIVE, StepContext
 from autoguard.decide.lr_cap import LRCap
+from autoguard.decide.phases.at_risk import AtRisk
+from autoguard.decide.snapshot_history import Snapshot
 from autoguard.predict.stats import median
 
 
@@ -20,6 +22,8 @@ class Trial:
         lr_cap: The rates before it.
         ahead: As far as is known, the remedy is the better of the two.
         edited: The replaced state holds an edit that no snapshot does.
+        is_deeper_cut: What it replaced was a cut too, and was going well.
+        at_risk: The clips before it.
         leads: At its last steps, by how much the remedy was better.
     """
 
@@ -28,6 +32,8 @@ class Trial:
     lr_cap: LRCap
     ahead: bool
     edited: bool = False
+    is_deeper_cut: bool = False
+    at_risk: dict[int, AtRisk] = field(default_factory=dict)
     leads: list[float] = field(default_factory=list)
 
     @property
@@ -41,11 +47,14 @@ class Trial:
         left, theirs = self.ends - run.budgets.updates, replaced and replaced.recents.get(run.lead)
         if replaced is None or not theirs or self.is_one_batch or run.cannot_judge:
             return [KeepRemedy(won=False)]
-        if left >= t.FEW and (self.ahead or left % t.BLOCK):
+        if left >= t.FEW and (self.ahead or left % t.BLOCK or not recent.losses):
             return []
+        gain = abs(step.untrained_loss - min(theirs.level, recent.level))
+        if self.is_deeper_cut and (given_up := self._give_up_early(step, replaced, gain)):
+            return given_up
         losses = step.losses_on(LIVE, replaced.key)
         lead = losses[replaced.key] - losses[LIVE] if losses else theirs.level - recent.latest
-        needed = t.CLEAR_WIN * abs(step.untrained_loss - min(theirs.level, recent.level))
+        needed = t.CLEAR_WIN * gain
         if left >= t.FEW:
             self.ahead = lead > max(needed, recent.noise)
             return []
@@ -53,4 +62,17 @@ class Trial:
         if left > 0:
             return []
         final_lead = median(self.leads) if losses else theirs.level - recent.level
-        return [KeepRemedy(won=True) if final_lead > needed else UndoRemedy()]
+        if not final_lead > needed:
+            return [UndoRemedy()]
+        return [KeepRemedy(won=True, settles=self.is_deeper_cut and final_lead < t.DECISIVE * gain)]
+
+    def _give_up_early(self, step: StepContext, replaced: Snapshot, gain: float) -> list[Action]:
+        """If the loss is too far above what the replaced run had at this age to catch up."""
+        updates = step.run.budgets.updates
+        then = [block for block in replaced.progress.blocks if block.age <= updates]
+        if not then or (age := updates - self.began) < t.FIRST_LOOK:
+            return []
+        if (lag := step.recent.level - then[-1].loss) <= t.CATCH_UP / age * gain:
+            return []
+        # If a third of the rate is far too slow, the rate itself is on the slow side.
+        return [UndoRemedy(), RaiseCap(early=True)] if lag > t.DECISIVE * gain else [UndoRemedy()]
