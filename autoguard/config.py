@@ -13,7 +13,7 @@ class GuardConfig(BaseModel):
     Attributes:
         mode: `"protect"` repairs the run. `"observe"` only logs what it would have done.
             `"stop"` never repairs: it stops with the diagnosis where a repair is needed.
-        sensitivity: Above 1 the guard acts on a smaller spike, absurd loss or risk, and below 1 it
+        sensitivity: Above 1 the guard acts on a smaller absurd loss or sign of risk, and below 1 it
             waits for a larger one. It does not change how much worse weights count as damaged.
         clip_at_risk: The risk, from 0 to 1, at which the guard starts to clip the gradient. A lower
             one prevents more failures, and changes more healthy runs. None turns this off.

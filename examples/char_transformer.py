@@ -1,4 +1,4 @@
-"""The job that both demos train: a character transformer, with a warm-up that runs too high."""
+"""A job that needs a rollback: a character transformer, with a warm-up that runs too high."""
 
 from pydoc_data.topics import topics
 

@@ -1,52 +1,91 @@
-"""Trains one job twice under Lightning, without the guard and with it, and plots both runs."""
+"""Trains two jobs under Lightning, each without the guard and with it, and plots all four runs."""
 
 import argparse
 import logging
+import math
 import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import lightning as L
 import torch
+from char_rnn import LR, CharRNN, short_warm_up
 from char_transformer import BATCH, PEAK_LR, STEPS, CharTransformer, load_text, warm_up
 from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
 from torch.utils.data import DataLoader
 
 from autoguard import AutoGuard, read_metrics
 
-GREY, BLUE, ORANGE = "#8a8f98", "#1f6fd0", "#d9730d"
+GREY, BLUE, GREEN, ORANGE = "#8a8f98", "#1f6fd0", "#12858c", "#d9730d"
+TOP = 6.0  # of the loss's axis
+MARKED = {"tighten_clip": (GREEN, "clip tightened"), "rollback": (ORANGE, "rollback")}
+
+
+@dataclass
+class Recipe:
+    name: str
+    title: str
+    model: Callable[[], nn.Module]
+    optimizer: Callable[[Iterable[Tensor]], Optimizer]
+    schedule: Callable[[int], float]
+
+
+RECIPES = [
+    Recipe(
+        "rnn",
+        "An RNN whose gradient spikes",
+        CharRNN,
+        partial(SGD, lr=LR, momentum=0.9),
+        short_warm_up,
+    ),
+    Recipe(
+        "transformer",
+        "A transformer whose warm-up runs too high",
+        CharTransformer,
+        partial(AdamW, lr=PEAK_LR, fused=True),
+        warm_up,
+    ),
+]
 
 
 class Job(L.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         super().__init__()
-        self.model = CharTransformer()
+        self.recipe, self.model = recipe, recipe.model()
         self.losses: list[float] = []
+        self.rates: list[float] = []
+        self.validation_loss = math.nan
 
-    def training_step(self, batch: torch.Tensor, _: int) -> torch.Tensor:
+    def training_step(self, batch: Tensor, _: int) -> Tensor:
         loss = self.model(batch)
         self.losses.append(loss.item())
+        self.rates.append(self.optimizers().param_groups[0]["lr"])
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def configure_optimizers(self) -> dict:
-        optimizer = torch.optim.AdamW(self.parameters(), lr=PEAK_LR, fused=True)
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, warm_up)
+        optimizer = self.recipe.optimizer(self.parameters())
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.recipe.schedule)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
 
-def train(name: str, callbacks: list[L.Callback], out: Path) -> tuple[list[float], float]:
-    """Returns the training losses and the validation loss."""
+def train(recipe: Recipe, guard: AutoGuard | None, out: Path) -> Job:
+    name = f"{recipe.name}-{'guarded' if guard else 'unguarded'}"
     print(f"\nTraining {name}:")
     torch.manual_seed(0)
     training, validation = load_text()
-    job = Job()
+    job, bar = Job(recipe), TQDMProgressBar(refresh_rate=50)
     trainer = L.Trainer(
-        callbacks=[*callbacks, TQDMProgressBar(refresh_rate=50)],
+        callbacks=[guard, bar] if guard else [bar],
         max_steps=STEPS,
         accelerator="cpu",
         logger=CSVLogger(out, name=name),
@@ -55,27 +94,35 @@ def train(name: str, callbacks: list[L.Callback], out: Path) -> tuple[list[float
     )
     trainer.fit(job, DataLoader(training[: STEPS * BATCH], batch_size=BATCH, shuffle=True))
     with torch.no_grad():
-        return job.losses, job.model(validation).item()
+        job.validation_loss = job.model(validation).item()
+    return job
 
 
-def plot(runs: dict[str, tuple[list[float], float]], guard: AutoGuard, path: Path) -> None:
-    figure = Figure(figsize=(8, 6), layout="constrained")
-    top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=(2, 1, 1))
-    for (name, (losses, final)), colour in zip(runs.items(), (GREY, BLUE), strict=True):
-        top.semilogy(losses, colour, lw=1, label=f"{name}: validation loss {final:.2f}")
-    for decision in guard.decisions:
-        if decision.action == "rollback":
-            top.axvline(decision.step, color=ORANGE, ls="--", lw=1, label="rollback")
-    bottom.semilogy([PEAK_LR * warm_up(step) for step in range(STEPS)], GREY)
-    metrics = sorted(read_metrics(guard.log_path), key=lambda row: row.step)
-    bottom.semilogy([row.step for row in metrics], [row.lr for row in metrics], BLUE)
-    middle.plot([row.step for row in metrics], [row.risk for row in metrics], BLUE, lw=1)
-    middle.axhline(0.5, color=GREY, ls=":", lw=1)
-    middle.set(ylabel="risk", ylim=(0, 1))
-    top.set(ylabel="training loss", title="A warm-up that runs too high")
-    top.legend(loc=(0.6, 0.2), frameon=False)
-    bottom.set(xlabel="step", ylabel="learning rate")
-    figure.savefig(path, dpi=110)
+def plot(figure: SubFigure, unguarded: Job, guarded: Job, guard: AutoGuard) -> None:
+    loss, risk, norm, rate = figure.subplots(4, sharex=True, height_ratios=(2, 1, 1, 1))
+    for name, job, colour in (("unguarded", unguarded, GREY), ("guarded", guarded, BLUE)):
+        label = f"{name}: validation loss {job.validation_loss:.2f}"
+        loss.plot(job.losses, colour, lw=1, label=label)
+    for step in [step for step, each in enumerate(unguarded.losses) if math.isnan(each)][:1]:
+        loss.plot(step, TOP, "X", color=GREY, ms=10, clip_on=False, label="its first NaN")
+    for action, (colour, label) in MARKED.items():
+        for index, step in enumerate(d.step for d in guard.decisions if d.action == action):
+            loss.axvline(step, color=colour, ls="--", lw=1, label=None if index else label)
+    rows = sorted(read_metrics(guard.log_path), key=lambda row: row.step)
+    steps, limits = [row.step for row in rows], [row.clip_norm for row in rows]
+    risk.plot(steps, [row.risk for row in rows], BLUE, lw=1)
+    risk.axhline(0.5, color=GREY, ls=":", lw=1)
+    norm.semilogy(steps, [row.grad_norm for row in rows], BLUE, lw=1)
+    if any(limits):
+        norm.semilogy(steps, limits, GREEN, lw=2, label="the clip's limit")
+    rate.semilogy(unguarded.rates, GREY)
+    rate.semilogy(steps, [row.lr for row in rows], BLUE)
+    loss.set(ylabel="training loss", ylim=(1.5, TOP))
+    loss.set_title(guarded.recipe.title, pad=12)
+    risk.set(ylabel="risk", ylim=(0, 1.05))
+    norm.set(ylabel="gradient norm")
+    rate.set(xlabel="step", ylabel="learning rate")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
 
 
 def main() -> None:
@@ -86,17 +133,18 @@ def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
 
-    guard = AutoGuard()
-    runs = {"unguarded": train("unguarded", [], out), "guarded": train("guarded", [guard], out)}
-    plot(runs, guard, out / "demo.png")
-
-    print("\nDecisions:")
-    for decision in guard.decisions:
-        print(f"  step {decision.step:3}  {decision.action:12}  {decision.message}")
-    print()
-    for name, (_, final) in runs.items():
-        print(f"{name} validation loss: {final:.2f}")
-    print(f"Plot: {out / 'demo.png'}\nLog:  {guard.log_path}")
+    figure, summary = Figure(figsize=(12, 7.5), layout="constrained"), []
+    for recipe, half in zip(RECIPES, figure.subfigures(1, 2), strict=True):
+        guard = AutoGuard()
+        unguarded, guarded = train(recipe, None, out), train(recipe, guard, out)
+        plot(half, unguarded, guarded, guard)
+        summary.append(f"\n{recipe.title}")
+        summary += [f"  step {d.step:3}  {d.action:13}  {d.message}" for d in guard.decisions]
+        summary.append(f"  unguarded validation loss: {unguarded.validation_loss:.2f}")
+        summary.append(f"  guarded validation loss: {guarded.validation_loss:.2f}")
+        summary.append(f"  log: {guard.log_path}")
+    figure.savefig(out / "demo.png", dpi=100)
+    print(*summary, f"\nPlot: {out / 'demo.png'}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -12,23 +12,40 @@ from autoguard import read_log
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("script", ["lightning_demo.py", "plain_loop.py"])
-def test_the_unguarded_run_diverges_and_the_guarded_one_learns(
-    script, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr(sys, "argv", [script, "--out", str(tmp_path)])
-    monkeypatch.setattr("char_transformer.STEPS", 300)  # half the demo, to keep the tests short
-    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
-    losses = dict(re.findall(r"(\w+) validation loss: (\S+)", capsys.readouterr().out))
-    assert float(losses["guarded"]) < 2.75  # the text differs between versions of Python
-    assert float(losses["unguarded"]) > 3.1
-    decisions = read_log(next(tmp_path.rglob("*.jsonl")))
-    assert "rollback" in [decision.action for decision in decisions]
+@pytest.fixture
+def run_demo(tmp_path, capsys, monkeypatch):
+    """Gives the validation losses that it printed, in their order."""
+
+    def run(script):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [script, "--out", str(tmp_path)])
+        monkeypatch.setattr("char_transformer.STEPS", 450)  # to keep the tests short
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+        return list(map(float, re.findall(r"validation loss: (\S+)", capsys.readouterr().out)))
+
+    return run
+
+
+def assert_rescued_by_a_rollback(unguarded, guarded, log):
+    assert guarded < 2.75 and not unguarded < 3.1  # the text differs between versions of Python
+    decisions = read_log(log)
+    assert {"rollback", "lower_lr"} <= {decision.action for decision in decisions}
     warning = next(decision for decision in decisions if decision.reason == "rising_risk")
     assert warning.step < next(d.step for d in decisions if d.action == "rollback")
     assert ("grew most in" in warning.message) == ("modules" in warning.evidence)
-    assert (tmp_path / "demo.png").exists() == (script == "lightning_demo.py")
+
+
+def test_in_a_plain_loop_the_unguarded_run_diverges_and_the_guarded_one_learns(run_demo, tmp_path):
+    assert_rescued_by_a_rollback(*run_demo("plain_loop.py"), next(tmp_path.rglob("*.jsonl")))
+
+
+def test_the_lightning_demo_shows_a_clip_and_then_a_rollback(run_demo, tmp_path):
+    unclipped, clipped, *others = run_demo("lightning_demo.py")
+    rnn, transformer = sorted(tmp_path.rglob("*.jsonl"))
+    assert clipped < 2.4 and not unclipped < clipped
+    assert next(d.action for d in read_log(rnn) if d.action != "warn") == "tighten_clip"
+    assert_rescued_by_a_rollback(*others, transformer)
+    assert (tmp_path / "demo.png").exists()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/index.md"])

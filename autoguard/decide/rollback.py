@@ -55,15 +55,12 @@ def try_remedy(planner: Planner, finding: Finding, damaged: bool, judge: bool = 
         return
     if not cooldown.allows_trial(step):
         return
-    # After a spike, at a rate that has worked, a tighter clip is the milder thing to try.
-    at_risk = planner.phases.at_risk.get(run.lead)
-    spiked = damaged and at_risk is not None and at_risk.logged is not None
-    clips = spiked and at_risk and not (at_risk.had_trial or _is_rate_unproven(planner))
+    clip = _clip_to_try(planner) if damaged else None
     shortest, best = t.SHORTEST_TRIAL if judge else None, run.history.best()
-    lack = _go_back(planner, finding, best, None if clips else share, shortest, damaged)
+    lack = _go_back(planner, finding, best, None if clip else share, shortest, damaged)
     if lack is None:
-        if clips and at_risk:
-            _tighten_for_trial(planner, at_risk)
+        if clip is not None:
+            _tighten_for_trial(planner, clip)
         return
     if lack.reason != "too_late":
         cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
@@ -150,6 +147,14 @@ def _blames_rate(planner: Planner) -> bool:
 def _is_rate_unproven(planner: Planner) -> bool:
     lr_cap, progress = planner.run.lr_cap, planner.run.progress
     return progress.best is None or lr_cap.rate > t.LR_RISE * progress.proven_rate
+
+
+def _clip_to_try(planner: Planner) -> AtRisk | None:
+    """After a spike, at a rate that has worked, a tighter clip is milder than a cut."""
+    at_risk = planner.phases.at_risk.get(planner.run.lead)
+    if at_risk is None or at_risk.logged is None or at_risk.had_trial:
+        return None
+    return None if _is_rate_unproven(planner) else at_risk
 
 
 def _tighten_for_trial(planner: Planner, at_risk: AtRisk) -> None:

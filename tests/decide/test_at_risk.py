@@ -69,6 +69,16 @@ def test_the_limit_does_not_follow_an_explosion():
     assert len(set(limits[200:])) == 1 and limits[200] is not None
 
 
+def test_nor_is_it_let_go_once_the_explosion_has_levelled_off():
+    _, limits = limits_of(scaled(200, 900, loss=5, norm=1e6), can_compare=False, steps=900)
+    assert len(set(limits[200:])) == 1 and limits[200] is not None
+
+
+def test_but_a_norm_that_began_at_next_to_nothing_may_grow_by_any_factor():
+    _, limits = limits_of(scaled(0, 5, norm=1e-6), steps=100)
+    assert limits[5] is not None and limits[-1] is None
+
+
 def test_a_clip_that_was_let_go_too_soon_is_held_twice_as_long():
     run = simulate(SPIKE, scaled(500, 501, norm=50.0), steps=1100)
     first_time, second_time = steps_of(run, "loosen_clip")

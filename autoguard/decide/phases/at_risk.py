@@ -21,7 +21,7 @@ class AtRisk:
         hold: The calm steps after which the clip is loosened.
         calm_since: The last step with a raised risk, or with a high loss.
         is_tight: The limit has been taken below the first one.
-        overshot: Since the clip was last loosened, an update would have gone far too far.
+        overshot: Since the clip was last loosened, an update of SGD would have overshot.
         had_trial: A rollback has tried a tighter limit, so the next one cuts the learning rate.
         loss_at_easing: The most that was usual when the limit was last doubled.
         logged: The limit that the log last gave. None while no gradient has been changed.
@@ -38,21 +38,18 @@ class AtRisk:
 
     def review(self, step: StepContext, is_calm: bool) -> list[Action]:
         now, norm, spike = step.seen.step, step.seen.grad_norm or 0.0, step.spike
-        if not is_calm or norm > t.DIVERGED * self.limit:
+        has_exploded = self._has_exploded(step)
+        if not is_calm or has_exploded:
             self.calm_since = now
         elif now - self.calm_since > self.hold:
             return self._loosen(step)
-        if self._is_outgrown(step):
-            return [
-                LoosenClip(
-                    Finding("new_level", "the gradient norm has settled at a higher level"), None
-                )
-            ]
+        if self._is_outgrown(step) and not has_exploded:
+            settled = Finding("new_level", "the gradient norm has settled at a higher level")
+            return [LoosenClip(settled, None)]
         if self.loss_at_easing is not None and step.recent.level > self.loss_at_easing:
             self.limit, self.hold, self.loss_at_easing = self.limit / 2, 2 * self.hold, None
-            return [
-                Clip(self.limit, Finding("eased_too_soon", "the loss rose under a looser clip"))
-            ]
+            relapse = Finding("eased_too_soon", "the loss rose under a looser clip")
+            return [Clip(self.limit, relapse)]
         if spike is not None and spike.overshoot > t.OVERSHOOT and not self.overshot:
             self.overshot, self.hold = True, 2 * self.hold
         if self.overshot and (safe := _safe_norm(step)) < t.TIGHTER * self.limit:
@@ -73,16 +70,17 @@ class AtRisk:
         binds = step.seen.sgd_rate and self.logged and step.config.mode != "observe"
         return max(step.recent.norm / self.limit, 1.0) if binds else 1.0
 
-    def _is_outgrown(self, step: StepContext) -> bool:
-        """The first limit binds at most steps, though the loss is at its best or has a new normal.
+    def _has_exploded(self, step: StepContext) -> bool:
+        """The loss counts too, as weights that start tiny have a norm that grows as much."""
+        is_huge = (step.seen.grad_norm or 0.0) > t.DIVERGED * self.limit
+        return is_huge and step.recent.level > step.untrained_loss + step.recent.noise
 
-        A norm that is still growing, or that has grown by orders of magnitude, is an explosion.
-        """
+    def _is_outgrown(self, step: StepContext) -> bool:
+        """The norm has stopped growing above the first limit, at the best loss or a new normal."""
         best, blocks = step.run.progress.best, step.run.progress.blocks
         if self.is_tight or len(blocks) < 2 or best != blocks[-1]:
             return False
-        level = min(t.NORM_RISE * blocks[-2].norm, t.DIVERGED * self.limit)
-        return self.limit < blocks[-1].norm <= level
+        return self.limit < blocks[-1].norm <= t.NORM_RISE * blocks[-2].norm
 
     def _loosen(self, step: StepContext) -> list[Action]:
         """To let go of a limit that binds at most steps would be a jump of the learning rate."""
