@@ -15,8 +15,8 @@ class GuardConfig(BaseModel):
             `"stop"` never repairs: it stops with the diagnosis where a repair is needed.
         sensitivity: Above 1 the guard acts on a smaller absurd loss or sign of risk, and below 1 it
             waits for a larger one. It does not change how much worse weights count as damaged.
-        clip_at_risk: The risk, from 0 to 1, at which the guard starts to clip the gradient. A lower
-            one prevents more failures, and changes more healthy runs. None turns this off.
+        clip_at_risk: The risk, from 0.1 to 1, at which the guard starts to clip the gradient. A
+            lower one prevents more failures, and changes more healthy runs. None turns this off.
         max_skip_share: The share of the last 200 steps that may be skipped before a stop.
         max_rollbacks: Rollbacks without progress before a stop. Progress refills the count.
         max_lr_cuts: Learning-rate cuts without progress before a stop. Progress refills it.
@@ -42,7 +42,7 @@ class GuardConfig(BaseModel):
 
     mode: Literal["protect", "observe", "stop"] = "protect"
     sensitivity: float = Field(default=1.0, gt=0)
-    clip_at_risk: float | None = Field(default=0.5, gt=0, lt=1)
+    clip_at_risk: float | None = Field(default=0.5, ge=0.1, lt=1)
     max_skip_share: float = Field(default=0.2, ge=0, lt=1)
     max_rollbacks: int = Field(default=8, ge=0)
     max_lr_cuts: int = Field(default=8, ge=0)

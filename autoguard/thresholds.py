@@ -60,6 +60,7 @@ WAIT = 256  # steps of the first back-off
 
 # The risk, as a chance of visible failure.
 WARN_RISK = 0.5
+CALM_RISK = 0.08  # a little above that of a run with no sign of trouble
 HORIZON = 200  # steps within which that failure comes
 PAST = 3.0  # the lows are taken since the run was this many times younger
 LEARNT = 4.0  # batch noises by which a loss must have fallen for its stall to count in full

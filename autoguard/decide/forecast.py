@@ -51,6 +51,10 @@ def _warning(step: StepContext, from_spikes: float) -> list[Action]:
     return [Log("warn", finding, numbers)]
 
 
+def is_low(step: StepContext) -> bool:
+    return step.run.risk < max(threshold(step) / 2, t.CALM_RISK)
+
+
 def threshold(step: StepContext) -> float:
     """The risk at which the clip is tightened."""
     config = step.config

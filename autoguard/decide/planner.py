@@ -62,22 +62,32 @@ class Planner:
         self.plan.decisions[-1] = replace(self.plan.decisions[-1], clip_after=limit)
         self.phases.at_risk[self.step.seen.optimizer].logged = limit
 
-    def loosen_clip(self, finding: Finding, limit: float | None = None) -> None:
-        """With no `limit`, it lets go."""
+    def loosen_clip(
+        self, finding: Finding, limit: float | None = None, index: int | None = None
+    ) -> None:
+        """With no `limit`, it lets go. `index` is an optimizer's, by default the stepping one's."""
         seen, phases = self.step.seen, self.phases
-        if (at_risk := phases.at_risk.get(seen.optimizer)) is None:
+        index = seen.optimizer if index is None else index
+        if (at_risk := phases.at_risk.get(index)) is None:
             return
         if at_risk.logged is not None:
             done = "let go of the clip" if limit is None else f"raised the clip to {number(limit)}"
             self.log("loosen_clip", finding.adding(f"; {done}"))
-            self.plan.decisions[-1] = replace(self.plan.decisions[-1], clip_after=limit)
+            logged = self.plan.decisions.pop()
+            self.plan.decisions.append(
+                replace(logged, clip_before=at_risk.logged, clip_after=limit)
+            )
+            phases.healthy.last_hold, phases.healthy.released_at = at_risk.hold, seen.step
         if limit is not None:
             at_risk.limit = at_risk.logged = limit
             return
-        phases.healthy.last_hold, phases.healthy.released_at = at_risk.hold, seen.step
-        del phases.at_risk[seen.optimizer]
-        self.step.recent.forget_spikes()
+        del phases.at_risk[index]
+        self.run.recents.get(index, self.step.recent).forget_spikes()
         self.run.trend_evidence = 0.0
+
+    def let_go_of_clips(self, finding: Finding) -> None:
+        for index in list(self.phases.at_risk):
+            self.loosen_clip(finding, index=index)
 
     def put_back_clips(self, earlier: dict[int, AtRisk], finding: Finding) -> None:
         """Those that went with weights which have come back."""
@@ -126,7 +136,7 @@ class Planner:
         run = self.run
         self.phases.end_trial(run.history)
         self.new_baseline()
-        self.loosen_clip(Finding("new_baseline", "the model or its data was changed"))
+        self.let_go_of_clips(Finding("new_baseline", "the model or its data was changed"))
         run.history.snapshots = []
         if base := run.new_snapshot(self.step.seen.step, run.budgets.updates):
             base.good, self.plan.base, run.history.snapshots = True, base.key, [base]

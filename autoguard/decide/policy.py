@@ -46,6 +46,8 @@ class Policy:
         self.run, self.phases = (RunState(), Phases()) if saved is None else stored.load(saved)
         if config.mode == "stop" or config.clip_at_risk is None:  # perhaps only since the resume
             self.phases.at_risk.clear()
+            if self.phases.trial is not None:
+                self.phases.trial.at_risk.clear()
         self._resumed = saved is not None
         self._failed_snapshots = 0
         self._rate_sums: list[float] = []  # over the updates of this block
@@ -167,6 +169,8 @@ class Policy:
             before = lr_cap.rate
             lr_cap.lift()
             self.phases.cooldown.is_guess = False
+            if self.phases.trial is not None:  # or losing it would bring an earlier cut back
+                self.phases.trial.lr_cap.lift()
             lifted = Finding("by_request", "lifted the cut of the learning rate, as was asked")
             planner.log("relax", lifted, before)
         return planner.plan
@@ -203,7 +207,8 @@ class Policy:
             budgets = replace(run.budgets, updates=better.updates)
             run = replace(run, recents=better.recents, progress=better.progress, budgets=budgets)
             if phases.trial and better is run.history.pre_rollback_state:
-                run.lr_cap = phases.trial.lr_cap
+                run.lr_cap, cooldown = phases.trial.lr_cap, replace(phases.cooldown, is_guess=False)
+                phases = replace(phases, at_risk=phases.trial.at_risk, cooldown=cooldown)
             phases = replace(phases, trial=None)
         return stored.dump(run, phases)
 
@@ -324,7 +329,7 @@ class Policy:
         phases = self.phases
         respond(planner, forecast.assess(step, phases))
         if at_risk := phases.at_risk.get(step.seen.optimizer):
-            is_calm = self.run.risk < forecast.threshold(step) / 2 and phases.suspect is None
+            is_calm = forecast.is_low(step) and phases.suspect is None
             respond(planner, at_risk.review(step, is_calm))
 
     def _advance(self, step: StepContext, planner: Planner) -> None:

@@ -67,8 +67,11 @@ def _accept_rise(planner: Planner, rise: a.AcceptRise) -> None:
     if not phases.divergence.is_runaway:  # that is no change of data, and has been said
         done = rise.finding.adding("; took that as normal")
         planner.log("rebaseline", done, old_loss=rise.old_loss)
-    if rise.finding.reason == "data_changed" and rise.size > t.ABSURD * abs(rise.old_loss):
-        phases.divergence.take_as_data(planner.step)
+    if rise.finding.reason == "data_changed":
+        if rise.size > t.ABSURD * abs(rise.old_loss):
+            phases.divergence.take_as_data(planner.step)
+        if (clip := phases.at_risk.get(run.lead)) and clip.dwarfed_by_new_data(planner.step):
+            planner.loosen_clip(a.Finding("new_level", "the new data has a far larger norm"))
     planner.new_baseline()
 
 

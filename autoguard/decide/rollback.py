@@ -77,7 +77,7 @@ def try_deeper_cut(planner: Planner) -> None:
     """
     run, phases = planner.run, planner.phases
     first = next(iter(run.history.usable()), None)
-    if first is None or first.updates > t.HISTORY:  # as after a resume
+    if first is None or first.updates > t.HISTORY or planner.step.config.mode == "stop":
         return
     reach = min(t.LONGEST_TRIAL, planner.step.config.max_rollback_steps)
     if run.budgets.updates - first.updates > reach:
@@ -222,7 +222,7 @@ def _go_back(
         planner.log(
             "lower_lr", Finding(finding.reason, f"{why}; {messages.cut(run.lr_cap)}"), before
         )
-        planner.loosen_clip(Finding(finding.reason, "the cut takes its place"))
+        planner.let_go_of_clips(Finding(finding.reason, "the cut takes its place"))
         cooldown.is_guess = target.updates <= t.HISTORY and not target.progress.is_steady
     planner.restore(target)
     return None

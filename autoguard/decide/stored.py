@@ -114,7 +114,7 @@ def load(saved: Mapping[str, Any]) -> tuple[RunState, Phases]:
     if saved["trial"]:
         began, ends, earlier = saved["trial"]
         trial = Trial(began, ends, LRCap([Group(**_fields(g, GROUP)) for g in earlier]), False)
-        trial.is_deeper_cut = saved["is_deeper_cut"]
+        trial.is_deeper_cut, trial.is_resumed = saved["is_deeper_cut"], True
         trial.at_risk = _load_clips(saved["at_risk_before_trial"])
     cooldown = Cooldown(**_fields(saved["backoff"], BACKOFF), repeats=saved["repeats"])
     phases = Phases(

@@ -26,11 +26,11 @@ def signals(trend: Trend) -> dict[str, float]:
     """Each lies between 0 and 1.
 
     Much rises as a run learns, so a rise counts by the chance that the loss has stopped falling,
-    and only if that loss once fell: a policy's or a critic's may never do so. Beyond a doubling it
-    says no more, since the norms of a nearly solved task swing over decades.
+    and only if that loss once fell: a policy's or a critic's may never do so. Beyond a doubling,
+    or two for the norm, it says no more: the norms of a nearly solved task swing over decades.
     """
     stalled = float(ndtr(t.NOISES * trend.setback)) * min(max(trend.gain / t.LEARNT, 0.0), 1.0)
-    rises = {"norm": trend.norm, "variance": trend.noise, "update": trend.update}
+    rises = {"norm": math.sqrt(trend.norm), "variance": trend.noise, "update": trend.update}
     return {name: stalled * min(math.log2(rise), 1.0) for name, rise in rises.items()}
 
 

@@ -18,8 +18,8 @@ FITTED_VIEWS = ("training", "log")
 LEAD = 10  # steps
 # No sign of trouble may lower the risk, and some must give even odds by themselves. A full spike or
 # overshoot does its harm in one step, so it has too few rows to earn that. A norm and a variance
-# that have doubled under a stalled loss are all that a log shows, but new data often does both.
-LEAST_WEIGHTS = {"norm_jump": 2.7, "overshoot": 2.7, "norm": 1.7, "variance": 1.2}
+# that have risen under a stalled loss are all that a log shows, but new data often does both.
+LEAST_WEIGHTS = {"norm_jump": 2.7, "overshoot": 2.7, "norm": 2.0, "variance": 1.0}
 BINS, EVENTS = 5, 20
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from autoguard.decide.policy import Policy
 from autoguard.thresholds import CLIP_HOLD
-from tests.decide.runs import actions, damage, during, first, scaled, simulate, two_losses
+from tests.decide.runs import actions, damage, during, edit, first, scaled, simulate, two_losses
 
 both_ways = pytest.mark.parametrize("can_compare", [True, False])
 SPIKE = scaled(200, 201, norm=50.0)
@@ -163,3 +163,26 @@ def test_a_resume_with_the_response_off_lets_go():
     run = simulate(SPIKE, until=210)
     off = run.config.model_copy(update={"clip_at_risk": None})
     assert Policy(off, run.policy.export()).phases.clip_limit(0) is None
+
+
+def test_a_second_objective_with_a_smaller_norm_is_clipped_too():
+    def smaller(run, seen):
+        return replace(seen, grad_norm=seen.grad_norm * 0.01) if seen.optimizer else None
+
+    run = simulate(two_losses, smaller, scaled(301, 302, norm=100.0), steps=320)
+    assert actions(run, "warn") == ["tighten_clip"]
+
+
+def test_an_edit_lets_go_of_every_objectives_clip():
+    run = simulate(two_losses, scaled(300, 302, norm=100.0), edit(320), steps=330)
+    assert actions(run, "warn", "rebaseline") == ["tighten_clip"] * 2 + ["loosen_clip"] * 2
+
+
+def test_new_data_gets_its_norm_however_large():
+    run = simulate(scaled(300, 700, 500, 50_000), steps=400)
+    assert first(run, "tighten_clip") and run.policy.phases.clip_limit(0) is None
+
+
+def test_the_lowest_threshold_still_lets_go():
+    run = simulate(SPIKE, config={"clip_at_risk": 0.1}, steps=3000)
+    assert first(run, "loosen_clip").reason == "calm"

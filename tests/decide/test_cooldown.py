@@ -1,8 +1,11 @@
 """Whether an early cut was deep enough."""
 
+from dataclasses import replace
+
 import pytest
 
-from tests.decide.runs import actions, first, scaled, simulate, too_fast
+from autoguard.decide.policy import Policy
+from tests.decide.runs import actions, damage, first, scaled, simulate, too_fast
 
 both_ways = pytest.mark.parametrize("can_compare", [True, False])
 CUT_EARLY = too_fast(above=5e-4)
@@ -56,3 +59,31 @@ def test_one_that_is_far_too_slow_is_given_up_soon_and_the_cap_rises(first_cut, 
 
 def test_a_loss_that_has_risen_since_the_cut_is_no_judge_of_a_deeper_one():
     assert len(cuts(simulate(CUT_EARLY, scaled(110, 700, 3, 3)))) == 1
+
+
+def test_a_cut_that_is_lifted_in_that_trial_stays_lifted():
+    run = simulate(CUT_EARLY, until=172, steps=300)
+    assert run.policy.phases.trial.is_deeper_cut
+    run.carry_out(run.policy.lift_cut(172))
+    assert run.policy.phases.trial.lr_cap.cap is None
+
+
+def resumed(run, **settings):
+    carried, weights = run.policy.worth_carrying(), run.snapshots
+    run.policy = Policy(run.config.model_copy(update=settings), run.policy.export())
+    *older, live = run.policy.begin(run.step, carried and (carried.step, carried.updates))
+    run.snapshots = dict.fromkeys(older, carried and weights[carried.key]) | {
+        live: replace(run.weights)
+    }
+    return run.run()
+
+
+def test_a_resume_ends_that_trial_and_brings_the_first_cut_back(first_cut):
+    run = resumed(simulate(CUT_EARLY, can_compare=False, until=172, steps=300))
+    assert first(run, "undo_rollback").step == 172 and run.rate == pytest.approx(first_cut)
+
+
+def test_a_resume_in_stop_mode_tries_no_deeper_cut():
+    damaged = simulate(damage(3, size=4e7), until=40, steps=300)
+    assert damaged.policy.phases.cooldown.is_guess
+    assert len(cuts(resumed(damaged, mode="stop"))) == 1

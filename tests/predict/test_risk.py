@@ -54,7 +54,7 @@ def test_the_norm_and_the_variance_warn_by_themselves_and_give_their_numbers(sta
         loss, norm = calm + (seen.loss - calm) * growth, seen.grad_norm * growth
         return replace(seen, loss=loss, grad_norm=norm, rates=[], relative_updates=[])
 
-    run = simulate(level_from(200), shaken, steps=int(1.7 * start))
+    run = simulate(level_from(200), shaken, steps=2 * start)
     warning = warnings_of(run)[0]
     numbers, growth = warning.evidence, 2 ** (4 * (warning.step - start) / start)
     assert start < warning.step and numbers["update_rise"] == 1

@@ -70,6 +70,11 @@ class AtRisk:
         binds = step.seen.sgd_rate and self.logged and step.config.mode != "observe"
         return max(step.recent.norm / self.limit, 1.0) if binds else 1.0
 
+    def dwarfed_by_new_data(self, step: StepContext) -> bool:
+        """Ask it once older weights have shown new data. That norm is then no explosion."""
+        recent = step.recent
+        return t.DIVERGED * self.limit < recent.latest_norm <= t.NORM_RISE * recent.norm
+
     def _has_exploded(self, step: StepContext) -> bool:
         """The loss counts too, as weights that start tiny have a norm that grows as much."""
         is_huge = (step.seen.grad_norm or 0.0) > t.DIVERGED * self.limit
@@ -78,7 +83,8 @@ class AtRisk:
     def _is_outgrown(self, step: StepContext) -> bool:
         """The norm has stopped growing above the first limit, at the best loss or a new normal."""
         best, blocks = step.run.progress.best, step.run.progress.blocks
-        if self.is_tight or len(blocks) < 2 or best != blocks[-1]:
+        is_lead = step.seen.optimizer == step.run.lead  # the blocks are those of one objective
+        if self.is_tight or not is_lead or len(blocks) < 2 or best != blocks[-1]:
             return False
         return self.limit < blocks[-1].norm <= t.NORM_RISE * blocks[-2].norm
 

@@ -23,6 +23,7 @@ class Trial:
         ahead: As far as is known, the remedy is the better of the two.
         edited: The replaced state holds an edit that no snapshot does.
         is_deeper_cut: What it replaced was a cut too, and was going well.
+        is_resumed: It began before a resume, which keeps no record of how the replaced run learnt.
         at_risk: The clips before it.
         leads: At its last steps, by how much the remedy was better.
     """
@@ -33,6 +34,7 @@ class Trial:
     ahead: bool
     edited: bool = False
     is_deeper_cut: bool = False
+    is_resumed: bool = False
     at_risk: dict[int, AtRisk] = field(default_factory=dict)
     leads: list[float] = field(default_factory=list)
 
@@ -47,6 +49,8 @@ class Trial:
         left, theirs = self.ends - run.budgets.updates, replaced and replaced.recents.get(run.lead)
         if replaced is None or not theirs or self.is_one_batch or run.cannot_judge:
             return [KeepRemedy(won=False)]
+        if self.is_deeper_cut and self.is_resumed:
+            return [UndoRemedy()]
         if left >= t.FEW and (self.ahead or left % t.BLOCK or not recent.losses):
             return []
         gain = abs(step.untrained_loss - min(theirs.level, recent.level))
