@@ -51,7 +51,8 @@ def test_the_norm_and_the_variance_warn_by_themselves_and_give_their_numbers(sta
     def shaken(run, seen):
         growth = 2 ** max(0, 4 * (run.step - start) / start)
         calm = run.stream.loss(run.weights)
-        loss, norm = calm + (seen.loss - calm) * growth, seen.grad_norm * growth
+        swing = (seen.loss - calm + 0.01 * calm) * growth  # unstable weights do a little worse
+        loss, norm = calm + swing, seen.grad_norm * growth
         return replace(seen, loss=loss, grad_norm=norm, rates=[], relative_updates=[])
 
     run = simulate(level_from(200), shaken, steps=2 * start)
