@@ -24,8 +24,12 @@ def nothing(*_: object) -> None:
     pass
 
 
+def never(*_: object) -> float:
+    return math.inf
+
+
 OFF: dict[str, Changes] = {
-    "tightening the clip": {"decide.forecast.threshold": lambda step: math.inf},
+    "tightening the clip": {"decide.forecast.threshold": never},
     "the tighter limit under SGD": {"thresholds.TIGHTER": 0.0},
     "the gate for absurd losses": {"thresholds.ABSURD": math.inf},
     "skipping an outlier": {"thresholds.OUTLIER": math.inf},
