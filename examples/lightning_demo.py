@@ -112,9 +112,9 @@ def plot(figure: SubFigure, unguarded: Job, guarded: Job, guard: AutoGuard) -> N
     steps, limits = [row.step for row in rows], [row.clip_norm for row in rows]
     risk.plot(steps, [row.risk for row in rows], BLUE, lw=1)
     risk.axhline(0.5, color=GREY, ls=":", lw=1)
-    norm.semilogy(steps, [row.grad_norm for row in rows], BLUE, lw=1)
+    norm.plot(steps, [row.grad_norm for row in rows], BLUE, lw=1)
     if any(limits):
-        norm.semilogy(steps, limits, GREEN, lw=2, label="the clip's limit")
+        norm.plot(steps, limits, GREEN, lw=2, label="the clip's limit")
     rate.semilogy(unguarded.rates, GREY)
     rate.semilogy(steps, [row.lr for row in rows], BLUE)
     loss.set(ylabel="training loss", ylim=(1.5, TOP))
