@@ -77,6 +77,10 @@ SAFE_STEP = 0.1  # the same, for a gradient at the limit; about what tuned clips
 TIGHTEST = 0.4  # of the median norm; a lower limit slows the run more than it protects it
 TIGHTER = 0.7  # of the limit; a smaller change is not worth a decision
 
+# The user's writes to the weights.
+ROUTINE_WRITES = 3  # harmless ones that are remembered; one fewer make a routine
+LARGER_WRITE = 2.0  # a factor by which such a write may exceed the usual one, or the update
+
 # Snapshots and budgets.
 SLOTS = 5  # the first, the best, the newest trusted, one on probation, and one between
 PROBATION = 8  # steps with no fault before a snapshot is trusted

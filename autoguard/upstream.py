@@ -20,8 +20,8 @@ SAVE_CHECKPOINT = "_save_checkpoint"
 BETWEEN_STEPS = "_maybe_log_save_evaluate"
 # The function of distributed checkpointing that steps an optimizer once, to make its state.
 MAKES_STATE = "_init_optim_state"
-# Those of `signal` convert to and from enums, at ten times the cost, and these run at every step.
-signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+# That of `signal` converts to an enum, at ten times the cost, and this runs at every step.
+signal_handler = _signal.getsignal
 # Of a tensor. It grows with each write in place.
 version: Callable[[Tensor], int] = attrgetter("_version")
 # A context manager: the tensor's count of writes in place is afterwards what it was before.

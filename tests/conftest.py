@@ -5,6 +5,7 @@ import pytest
 
 from tests.accelerators import reset_accelerate
 
+os.environ["AUTOGUARD_RAISE"] = "1"  # so that no error of the guard's own hides
 os.environ["HF_HUB_OFFLINE"] = "1"  # trl would report its use to the Hub
 
 
@@ -26,6 +27,14 @@ def end_tracing():
     for mode in reversed(upstream.function_modes()):
         if isinstance(mode, Tracer):
             mode.stop()
+
+
+@pytest.fixture(autouse=True)
+def checked_distributions():
+    """`torch.compile` turns their checks off for the whole process."""
+    import torch
+
+    torch.distributions.Distribution.set_default_validate_args(True)
 
 
 @pytest.fixture(autouse=True)

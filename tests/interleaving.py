@@ -33,7 +33,10 @@ WEIGHTS = {
 
 
 class Marked(nn.Module):
-    """Training never moves the three marks, so each must hold what the user last wrote."""
+    """Training never moves the marks, so each must hold what the user last wrote.
+
+    The trained one adds to the loss, or a write to it would count as a part of the training.
+    """
 
     def __init__(self):
         super().__init__()
@@ -45,6 +48,9 @@ class Marked(nn.Module):
 
     def forward(self, x):
         return self.net(x) + 0 * self.trained.sum()
+
+    def penalty(self):
+        return 2 * self.trained[0].detach()
 
     def marks(self):
         return [self.trained[0].item(), self.frozen[0].item(), self.buffer[0].item()]
@@ -100,7 +106,7 @@ class Interleaving:
         for run in (self.twin, self.guarded):
 
             def forward(run=run):
-                return nn.functional.mse_loss(run.forward(x), y) * factor
+                return (nn.functional.mse_loss(run.forward(x), y) + run.model.penalty()) * factor
 
             run.optimizer.zero_grad()
             (loss := forward()).backward()
@@ -140,6 +146,8 @@ class Interleaving:
     def edit(self):
         # Frozen weights and buffers that keep changing are training, so each is edited only once.
         which = self.rare_edits.pop() if self.rare_edits and self.steps > 8 else 0
+        if not which and self.twin.model.net[2].weight.abs().max() > 100:
+            return  # the loss is too wild to show it
         self.marks[which] = self.chance.choice(
             [v for v in (1.0, 2.0, 3.0) if v != self.marks[which]]
         )

@@ -1,9 +1,11 @@
 """The package as it is installed, away from the checkout."""
 
+import ast
 import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -34,3 +36,20 @@ def test_the_wheel_holds_every_file_and_reads_a_log_without_torch(tmp_path):
     log = ROOT / "tests/fixtures/log-v1.jsonl"
     subprocess.run([sys.executable, "-c", CHECK, tmp_path / "site", log], check=True, cwd=tmp_path)
     assert (tmp_path / "report.html").exists()
+
+
+def test_imports_point_one_way():
+    root = ROOT / "autoguard"
+    modules = {
+        ".".join(path.relative_to(root.parent).with_suffix("").parts): path
+        for path in root.rglob("*.py")
+        if path.name != "__init__.py"
+    }
+    needs = {}
+    for name, path in modules.items():
+        found = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom))
+        named = {m for n in found for a in n.names for m in (n.module, f"{n.module}.{a.name}")}
+        needs[name] = named & modules.keys()
+    assert len(list(TopologicalSorter(needs).static_order())) == len(
+        modules
+    )  # it raises on a cycle

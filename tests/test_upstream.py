@@ -77,10 +77,7 @@ def test_wrapper_levels(one_rank):
 
 
 def test_signal_handlers():
-    before = upstream.set_signal_handler(int(signal.SIGINT), print)
-    found = signal.getsignal(signal.SIGINT), upstream.signal_handler(int(signal.SIGINT))
-    upstream.set_signal_handler(int(signal.SIGINT), before)
-    assert found == (print, print)
+    assert upstream.signal_handler(int(signal.SIGINT)) is signal.getsignal(signal.SIGINT)
 
 
 def test_own_parameters():

@@ -2,66 +2,108 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autoguard import upstream
 from autoguard.measure.gradients import by_kind
+from autoguard.measure.sample import has_values
 from autoguard.measure.shards import floats_in, is_plain, local
 
 # Elements. A larger buffer is most often a constant (a mask, a table, quantised weights), and is
-# copied only once it has been seen to change.
+# copied only if it changes with the training.
 ALWAYS_COPIED = 2**14
-# Saves in which large buffers are also compared by value, as a write to `.data` leaves no trace.
-SAVES_BY_VALUE = 3
+
+
+class Slot:
+    """Where a module keeps a tensor. The module may put a new one there at any time."""
+
+    __slots__ = ("key", "table")
+
+    def __init__(self, table: dict[str, Tensor | None], key: str) -> None:
+        self.table, self.key = table, key
+
+    @property
+    def tensor(self) -> Tensor | None:
+        return self.table.get(self.key)
+
+    @property
+    def has_values(self) -> bool:
+        return self.tensor is not None and has_values(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Slot) and self.table is other.table and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash((id(self.table), self.key))
 
 
 class Buffers:
+    """Attributes:
+    copies: By the index of the buffer's slot.
+    """
+
     def __init__(self) -> None:
         self.copies: dict[int, Tensor] = {}
-        self._slots: list[tuple[dict[str, Tensor | None], str, str]] = []
-        self._constants: dict[int, tuple[Any, ...]] = {}
-        self._saves = 0
+        self.slots: list[Slot] = []
+        self._owners: list[tuple[nn.Module, str]] = []  # for each slot: its module, and its name
+        self._moving: list[int] = []
+
+    @property
+    def moving(self) -> set[Slot]:
+        """Those that change with the training. The others are put back only if they are spoilt."""
+        return {self.slots[index] for index in self._moving}
+
+    @moving.setter
+    def moving(self, slots: set[Slot]) -> None:
+        self._moving = [index for index, slot in enumerate(self.slots) if slot in slots]
 
     def scan(self, model: nn.Module) -> None:
-        known = {(id(table), key) for table, key, _ in self._slots}
+        known = set(self.slots)
         for prefix, module in model.named_modules():
             table = upstream.own_buffers(module)
-            self._slots += [
-                (table, key, f"{prefix}.{key}".lstrip("."))
-                for key in table
-                if (id(table), key) not in known
-            ]
+            for slot in (Slot(table, key) for key in table):
+                if slot not in known:
+                    self.slots.append(slot)
+                    self._owners.append((module, f"{prefix}.{slot.key}".lstrip(".")))
+        self.moving |= self.running_statistics()
+
+    def running_statistics(self) -> set[Slot]:
+        """Those of BatchNorm and its kind, which are known to move."""
+        pairs = zip(self.slots, self._owners, strict=True)
+        return {s for s, (m, _) in pairs if getattr(m, "track_running_stats", False) and m.training}
+
+    def name(self, index: int) -> str:
+        return self._owners[index][1]
 
     def named(self) -> Iterator[tuple[str, Tensor]]:
         """The saved values."""
-        return ((self._slots[index][2], copy) for index, copy in self.copies.items())
+        return ((self.name(index), copy) for index, copy in self.copies.items())
 
-    def save(self) -> None:
-        if not self._slots:
-            return
-        self._saves += 1
+    def indices(self, only_moving: bool) -> list[int]:
+        return self._moving if only_moving else list(range(len(self.slots)))
+
+    def save(self, only_moving: bool = False) -> None:
         targets, sources = [], []
-        for index, (table, key, _) in enumerate(self._slots):
-            buffer, copy = table.get(key), self.copies.get(index)
-            if buffer is None:
+        for index in self.indices(only_moving):
+            slot, copy = self.slots[index], self.copies.get(index)
+            if (buffer := slot.table.get(slot.key)) is None:
                 continue
             if copy is not None and type(buffer) is Tensor and _alike(buffer, copy):
                 targets.append(copy)
-                sources.append(buffer)
-            elif _writable(buffer) and (copy is not None or self._changes(index, buffer)):
+                sources.append(buffer.data if buffer.requires_grad else buffer)
+            elif _writable(buffer) and (buffer.numel() <= ALWAYS_COPIED or index in self._moving):
                 self.copies[index] = local(buffer).clone()
-        with torch.no_grad():
-            for kind in by_kind(targets):
-                upstream.foreach_copy([targets[i] for i in kind], [sources[i] for i in kind])
+        for kind in by_kind(targets) if targets else ():
+            upstream.foreach_copy([targets[i] for i in kind], [sources[i] for i in kind])
 
     def restore(self, only_spoiled: bool = False) -> None:
+        moving = set() if only_spoiled else set(self._moving)
         for index, buffer in self.live().items():
             values, copy = local(buffer), self.copies[index]
             # A cache that has grown goes with plain attributes that we cannot put back.
-            if values.shape == copy.shape and (not only_spoiled or _is_spoiled(values, copy)):
+            if values.shape == copy.shape and (index in moving or _is_spoiled(values, copy)):
                 values.copy_(copy)
 
     def saved(self) -> dict[int, Tensor]:
@@ -70,15 +112,12 @@ class Buffers:
     def replace(self, copies: dict[int, Tensor]) -> None:
         self.copies.update(copies)
         self.restore()
+        self.save()
 
-    def live(self) -> dict[int, Tensor]:
+    def live(self, only_moving: bool = False) -> dict[int, Tensor]:
         """The model's own tensors, for the buffers that are saved."""
-        found = {}
-        for index in self.copies:
-            table, key, _ = self._slots[index]
-            if (buffer := table.get(key)) is not None and _writable(buffer):
-                found[index] = buffer
-        return found
+        found = ((i, self.slots[i].tensor) for i in self.indices(only_moving) if i in self.copies)
+        return {index: t for index, t in found if t is not None and _writable(t)}
 
     @contextmanager
     def same_tensors(self) -> Iterator[None]:
@@ -91,18 +130,9 @@ class Buffers:
                 yield
             finally:
                 for index, buffer in before.items():
-                    table, key, _ = self._slots[index]
-                    if (now := table.get(key)) is not None and now.shape == buffer.shape:
-                        table[key] = buffer
-
-    def _changes(self, index: int, buffer: Tensor) -> bool:
-        if buffer.numel() <= ALWAYS_COPIED:
-            return True
-        mark: tuple[Any, ...] = (id(buffer), upstream.version(buffer))
-        if self._saves <= SAVES_BY_VALUE and floats_in(buffer):
-            mark += (repr(local(buffer).sum().item()),)
-        first = self._constants.setdefault(index, mark)
-        return any(a != b for a, b in zip(first, mark, strict=False))
+                    slot = self.slots[index]
+                    if slot.tensor is not None and slot.tensor.shape == buffer.shape:
+                        slot.table[slot.key] = buffer
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:
@@ -111,8 +141,10 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 
 def _is_spoiled(buffer: Tensor, saved: Tensor) -> bool:
     """Minus infinity is a mask, and so is whatever the saved copy has in the same place."""
-    floats = buffer.is_floating_point() and bool(floats_in(buffer))
-    return floats and bool(((buffer.isnan() | buffer.isposinf()) & saved.isfinite()).any())
+    if not (buffer.is_floating_point() and floats_in(buffer)):
+        return False
+    # The model may have been moved since the copy was made.
+    return bool(((buffer.isnan() | buffer.isposinf()) & saved.to(buffer.device).isfinite()).any())
 
 
 def _writable(buffer: Tensor) -> bool:

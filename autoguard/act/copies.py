@@ -1,11 +1,10 @@
 """Where a snapshot's bytes lie, and how they get there without making the host wait.
 
 With room, the state is copied into one buffer on the device, in order with the training. So it is
-whole whatever the user writes next, and only that buffer drains to the host, a slice at each step.
+whole whatever the user writes next, and a side stream then copies that buffer to the host.
 """
 
 import sys
-from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,9 +16,6 @@ from autoguard.act import memory
 from autoguard.act.device import Device
 from autoguard.act.replicas import Division
 from autoguard.act.tree import Outline, size_of
-
-# Steps. Snapshots come 16 apart at the least, and a step's own read must not queue behind a slice.
-DRAIN_STEPS = 15
 
 
 @dataclass(eq=False)
@@ -61,7 +57,6 @@ class Copier:
         self.buffer: Tensor | None = None
         self._used = 0
         self._staged: list[Copy] = []
-        self._slices: deque[tuple[Copy, Tensor, Tensor]] = deque()  # the copy, a target, a source
         self._in_flight: set[Copy] = set()
 
     def __del__(self) -> None:
@@ -105,11 +100,9 @@ class Copier:
             return
         sources, own = [sources[i] for i in copy.near], [copy.tensors[i] for i in copy.near]
         if stage and (flat := self._stage(copy)) is not None:
-            assert copy.staged is not None and copy.flat is not None and self.buffer is not None
+            assert copy.staged is not None and copy.flat is not None
             self.device.copy([copy.staged[i] for i in copy.near], sources, late=True)
-            each = -(-len(self.buffer) // DRAIN_STEPS)
-            pairs = zip(copy.flat.split(each), flat.split(each), strict=True)
-            self._slices += ((copy, target, source) for target, source in pairs)
+            self._follow(copy, self.device.copy_aside([copy.flat], [flat]))
         elif aside and not copy.on_device:
             self._follow(copy, self.device.copy_aside(own, sources))
             self.device.protect(sources)
@@ -133,14 +126,16 @@ class Copier:
 
     def has_landed(self, copy: Copy) -> bool:
         """On the host, as far as is known without asking the device."""
-        queued = any(copy is owner for owner, _, _ in self._slices)
-        return not (copy.on_device or queued) and copy.landing is None
+        return not copy.on_device and copy.landing is None
+
+    def note_landings(self) -> None:
+        for copy in [copy for copy in self._in_flight if copy.landing.query()]:
+            self._follow(copy, None)
 
     # The buffer.
 
     def resize(self, nbytes: int) -> None:
         """Empties the buffer. With zero, its memory goes back to the run."""
-        self.drain(everything=True)
         self.device.fence()
         for copy in self._staged:
             copy.staged = None
@@ -158,20 +153,6 @@ class Copier:
                 if (flat := self._stage(copy)) is not None and copy.flat is not None:
                     self.device.copy([flat], [copy.flat], late=False)
 
-    def drain(self, everything: bool = False) -> None:
-        """Call it once in each step, after that step's read."""
-        left = len(self.buffer) / DRAIN_STEPS if self.buffer is not None else 0
-        while self._slices and (everything or left > 0):
-            copy, target, source = self._slices.popleft()
-            self._follow(copy, self.device.copy_aside([target], [source]))
-            left -= len(source)
-        for copy in [copy for copy in self._in_flight if copy.landing.query()]:
-            self._follow(copy, None)
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self._slices or self._in_flight)
-
     def _stage(self, copy: Copy) -> Tensor | None:
         """Its place in the buffer."""
         if self.buffer is None or copy.flat is None or copy.on_device or not len(copy.flat):
@@ -188,7 +169,6 @@ class Copier:
     def _forget(self, copy: Copy) -> None:
         """Its memory is about to be written anew, which nothing of the old may overtake."""
         copy.staged = None
-        self._slices = deque(entry for entry in self._slices if entry[0] is not copy)
         if copy.landing is not None:
             self.device.fence()
 
@@ -197,8 +177,6 @@ class Copier:
         (self._in_flight.discard if copy.landing is None else self._in_flight.add)(copy)
 
     def _wait_for(self, copy: Copy) -> None:
-        if any(copy is owner for owner, _, _ in self._slices):
-            self.drain(everything=True)
         if copy.landing is not None:
             copy.landing.synchronize()
             self._follow(copy, None)

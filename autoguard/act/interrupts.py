@@ -1,8 +1,11 @@
 """An interrupt waits until the guard's work is whole, and comes out at its end.
 
 That holds for a signal, and for a `KeyboardInterrupt` or the like that gets in by another way.
+Each of the program's signal handlers is wrapped once, and stays so until `release`.
 """
 
+import ctypes
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -18,12 +21,13 @@ SIGNALS = [
     if hasattr(signal, name)
 ]
 ATTEMPTS = 3  # at one copy: Ctrl-C is often pressed again and again
+SIGACTION_BYTES = 512  # more than `struct sigaction` takes on any system
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.holding = False
-        self.handlers: dict[int, Any] = {}  # the program's own
+        self.depth = 0  # of the `Held` blocks
+        self.handlers: list[Any] = []  # for each of the signals, when they were last wrapped
         self.waiting: dict[Any, Callable[[], Any]] = {}
 
 
@@ -34,24 +38,30 @@ class Held:
     """A `with` block in which interrupts wait. Only a second Ctrl-C gets through."""
 
     def __enter__(self) -> None:
-        self._nested = _thread.holding
-        # Handlers run in no other thread.
-        if not self._nested and threading.current_thread() is threading.main_thread():
-            for number in SIGNALS:
-                handler = upstream.signal_handler(number)
-                if callable(handler) and handler is not _receive:
-                    _thread.handlers[number] = handler
-                    upstream.set_signal_handler(number, _receive)
-        _thread.holding = True
+        hold()
 
     def __exit__(self, *_: Any) -> None:
-        if self._nested:
-            return
-        _thread.holding = False
-        for number, handler in _thread.handlers.items():
-            if upstream.signal_handler(number) is _receive:
-                upstream.set_signal_handler(number, handler)
+        let_in()
+
+
+def hold() -> None:
+    if list(map(upstream.signal_handler, SIGNALS)) != _thread.handlers:
+        _wrap_handlers()
+    _thread.depth += 1
+
+
+def let_in() -> None:
+    _thread.depth = depth = max(_thread.depth - 1, 0)
+    if _thread.waiting and not depth:
         _deliver()
+
+
+def release() -> None:
+    """Gives the program its own handlers back. Any later `hold` wraps them again."""
+    if threading.current_thread() is threading.main_thread():
+        for number in SIGNALS:
+            if isinstance(handler := signal.getsignal(number), _Waiting):
+                _set_handler(number, handler.own)
 
 
 def postpone(interrupt: BaseException) -> None:
@@ -72,15 +82,41 @@ def see_through(copy: Callable[[], None], collective: bool) -> None:
         copy()
 
 
-def _receive(number: int, frame: Any) -> None:
-    handler, holding = partial(_thread.handlers[number], number, frame), _thread.holding
-    again = number == signal.SIGINT and _thread.waiting.pop(number, None) is not None
-    if holding and not again:
-        _thread.waiting[number] = handler
+class _Waiting:
+    """A handler that calls the program's `own`: at once, or at the end of a `Held` block."""
+
+    def __init__(self, own: Callable[[int, Any], Any]) -> None:
+        self.own = own
+
+    def __call__(self, number: int, frame: Any) -> None:
+        depth = _thread.depth
+        again = number == signal.SIGINT and _thread.waiting.pop(number, None) is not None
+        if depth and not again:
+            _thread.waiting[number] = partial(self.own, number, frame)
+            return
+        _thread.depth = 0  # if it raises, the block may never reach its end
+        self.own(number, frame)
+        _thread.depth = depth
+
+
+def _wrap_handlers() -> None:
+    if threading.current_thread() is threading.main_thread():  # handlers run in no other
+        for number in SIGNALS:
+            handler = signal.getsignal(number)
+            if callable(handler) and not isinstance(handler, _Waiting):
+                _set_handler(number, _Waiting(handler))
+    _thread.handlers = list(map(upstream.signal_handler, SIGNALS))
+
+
+def _set_handler(number: int, handler: Any) -> None:
+    """Changes only Python's handler. `signal.signal` alone would put out `faulthandler`'s too."""
+    if os.name != "posix":
+        signal.signal(number, handler)
         return
-    _thread.holding = False  # if it raises, the block may never reach its end
-    handler()
-    _thread.holding = holding
+    sigaction, native = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(SIGACTION_BYTES)
+    sigaction(number, None, native)
+    signal.signal(number, handler)
+    sigaction(number, native, None)
 
 
 def _deliver() -> None:

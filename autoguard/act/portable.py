@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from autoguard.act.state import TrainingState, state_of
+from autoguard.act.optimizers import state_of
+from autoguard.act.state import TrainingState
 from autoguard.act.tree import PLAIN
 from autoguard.measure.ranks import Ranks
 from autoguard.measure.shards import is_sharded

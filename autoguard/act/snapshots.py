@@ -17,9 +17,9 @@ from autoguard.act.device import Device
 from autoguard.act.interrupts import see_through
 from autoguard.act.state import Part, TrainingState
 from autoguard.act.tree import Outline
-from autoguard.measure.fingerprint import Fingerprint
 from autoguard.measure.meter import Scalar
 from autoguard.measure.ranks import Ranks, is_collective_failure
+from autoguard.measure.sample import Sampler, spread_values
 from autoguard.measure.shards import is_sharded
 from autoguard.record.text import describe_error
 
@@ -163,10 +163,16 @@ class Snapshots:
             self.take(assumed.key)
             self.finish()
 
-    def drain(self) -> None:
-        """Call it once in each step, after that step's read."""
-        if not self._copier.is_idle:
-            self._copier.drain()
+    @property
+    def is_settled(self) -> bool:
+        """No snapshot awaits `finish` or `confirm`. It is alike on all ranks."""
+        return self._unfinished is None and self.assumed is None
+
+    def tend(self) -> None:
+        """Call it every few steps. It notes which copies have landed, and makes room if need be."""
+        if self._device.is_apart:
+            self._copier.note_landings()
+            self.give_way()
 
     def backfill(self) -> None:
         """Adds parts that are new to the state, with their values from the start where known."""
@@ -350,11 +356,12 @@ class Snapshots:
         """A write through `.data` is not counted, so it takes a sample too."""
         tensors = Outline.of([part.get() for part in parts])[1]
         writes = upstream.total_version([value for _, _, value in self._state.optimizer_tensors()])
-        return writes, Fingerprint([t for t in tensors if self._device.holds(t)].copy).last.values
+        return writes, Sampler(spread_values).take(list(filter(self._device.holds, tensors))).finite
 
     def _all_parts(self) -> dict[str, Part]:
         # A forward pass may have moved the model's buffers since they were last saved.
-        return {**self._state.parts, "live buffers": Part(self._state.buffers.live, late=True)}
+        moving = partial(self._state.buffers.live, only_moving=True)
+        return {**self._state.parts, "live buffers": Part(moving, late=True)}
 
     def _whole(self, key: int) -> Snapshot:
         if not self.holds(key):

@@ -11,15 +11,11 @@ from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.act.buffers import Buffers
+from autoguard.act.optimizers import OptimizerState, members_of
 from autoguard.act.tree import size_of
 from autoguard.measure import shards
 from autoguard.measure.gradients import parameters_of
 
-# Group entries that schedules own. They go forward; the others (Prodigy's, say) are state.
-SCHEDULED = frozenset(
-    {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "momentum"}
-    | {"base_momentum", "max_momentum", "betas", "weight_decay", "eps"}
-)
 LARGEST_TEACHER = 2  # times the size of the trained weights
 
 
@@ -72,15 +68,17 @@ class TrainingState:
         # By id: frozen weights as they were at the start, in case they turn out to move.
         self.first_values: dict[int, Tensor] = {}
         self._fsdp_units: list[nn.Module] = []
+        self._custom: list[OptimizerState] = []
+        self._order: dict[int, int] = {}  # each parameter's place in the models, by its id
         # For each optimizer: its parameter count, and those of them that have never trained.
         self._scanned: dict[int, tuple[int, list[Tensor]]] = {}
 
     def add(self, optimizer: Optimizer, model: nn.Module | None) -> None:
         index = len(self.optimizers)
         self.optimizers.append(optimizer)
-        self.parts[f"optimizer {index}"] = Part(
-            partial(_get_optimizer, optimizer), partial(_put_optimizer, optimizer), at_rest=True
-        )
+        own = OptimizerState(optimizer)
+        self.parts[f"optimizer {index}"] = Part(own.get, own.put, at_rest=True)
+        self._custom += [own] if own.is_custom else []
         if model is not None and all(model is not known for known in self.models):
             self.models.append(model)
             self.buffers.scan(model)
@@ -97,6 +95,20 @@ class TrainingState:
         self.parts[f"extra {name}"] = Part(
             extra.state_dict, extra.load_state_dict, in_place=False, late=True
         )
+
+    @property
+    def has_custom_optimizer(self) -> bool:
+        return bool(self._custom)
+
+    def note_user_settings(self) -> None:
+        """Call it before each update."""
+        for optimizer in self._custom:
+            optimizer.note_user_settings()
+
+    def note_own_settings(self) -> None:
+        """Call it after each update."""
+        for optimizer in self._custom:
+            optimizer.note_own_settings()
 
     def has_grown(self, index: int, params: list[Tensor]) -> bool:
         """Whether parameters were added or unfrozen since the last scan."""
@@ -118,6 +130,7 @@ class TrainingState:
         for model in self.models:
             self.buffers.scan(model)
         self._fsdp_units = shards.flat_units(owned)
+        self.note_own_settings()
 
     def follow(self, frozen: list[Tensor]) -> None:
         """Covers frozen parameters that have been seen to change. No others are ever copied."""
@@ -135,6 +148,11 @@ class TrainingState:
         """All of them, each once, in an order that a resumed run has too."""
         found: list[Tensor] = [param for model in self.models for param in model.parameters()]
         return list({id(param): param for param in found + self.optimized()}.values())
+
+    def in_models_order(self, params: list[Tensor]) -> list[Tensor]:
+        if not all(map(self._order.__contains__, map(id, params))):
+            self._order = {id(param): place for place, param in enumerate(self.parameters())}
+        return sorted(params, key=lambda param: self._order[id(param)])
 
     def optimized(self) -> list[Tensor]:
         """The optimizers' parameters, whether they train or not."""
@@ -200,40 +218,3 @@ class TrainingState:
                 for key, value in entries.items() if isinstance(entries, dict) else ():
                     if isinstance(value, Tensor) and value.is_floating_point():
                         yield param, key, value
-
-
-def state_of(optimizer: Any) -> dict[Any, Any]:
-    """ZeroRedundancyOptimizer keeps this rank's state in an optimizer of its own."""
-    return (optimizer.optim if shards.is_zero_redundancy(optimizer) else optimizer).state
-
-
-def members_of(optimizer: Optimizer) -> list[Optimizer]:
-    """It, and the optimizers that it is made of, which hold state of their own."""
-    found = {id(optimizer): optimizer}
-    for member in (queue := [optimizer]):
-        for value in vars(member).values():
-            items = value.values() if isinstance(value, dict) else value
-            for item in items if isinstance(value, dict | list | tuple) else [value]:
-                if isinstance(item, Optimizer) and id(item) not in found:
-                    queue.append(found.setdefault(id(item), item))
-    return [member for member in queue if isinstance(getattr(member, "state", None), dict)]
-
-
-def _get_optimizer(optimizer: Optimizer) -> list[dict[str, Any]]:
-    return [
-        {
-            "state": dict(member.state),
-            "groups": [{k: g[k] for k in g if k not in SCHEDULED} for g in member.param_groups],
-        }
-        for member in members_of(optimizer)
-    ]
-
-
-def _put_optimizer(optimizer: Optimizer, trees: list[dict[str, Any]]) -> None:
-    # Not `load_state_dict`, which casts the state to the parameters' dtype. State that was made
-    # after the snapshot must go too.
-    for member, tree in zip(members_of(optimizer), trees, strict=False):
-        member.state.clear()
-        member.state.update(tree["state"])
-        for group, entries in zip(member.param_groups, tree["groups"], strict=False):
-            group.update(entries)

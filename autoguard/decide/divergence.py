@@ -3,6 +3,7 @@
 No loss need judge that, and no new baseline hides it: it is measured from the run's first steps.
 """
 
+import math
 from dataclasses import dataclass
 
 from autoguard import thresholds as t
@@ -24,12 +25,16 @@ class DivergenceCheck:
     norm: float = 0.0
     is_runaway: bool = False
 
+    @property
+    def high_loss(self) -> float:
+        return t.DIVERGED * self.loss if self.loss > 0 else math.inf
+
     def review(self, step: StepContext) -> list[Action]:
         """Call it every few steps."""
         recent = step.recent
         if recent.age <= 2 * t.BLOCK or not self.loss:  # a loss may begin at next to nothing
             self.loss, self.norm = max(self.loss, recent.span), max(self.norm, recent.norm)
-        if not recent.latest > t.DIVERGED * self.loss > 0:
+        if not recent.latest > self.high_loss:
             self.is_runaway = False
             return []
         if self.is_runaway or not recent.latest_norm > t.DIVERGED**0.5 * self.norm > 0:

@@ -142,6 +142,12 @@ class Planner:
             base.good, self.plan.base, run.history.snapshots = True, base.key, [base]
         run.next_snapshot = min(run.next_snapshot, run.budgets.updates + t.BLOCK)
 
+    def within_reach(self, target: Snapshot) -> Snapshot | None:
+        """It, or else the oldest snapshot that `max_rollback_steps` allows."""
+        oldest = self.run.budgets.updates - self.step.config.max_rollback_steps
+        nearer = (each for each in self.run.history.usable() if each.updates >= oldest)
+        return target if target.updates >= oldest else next(nearer, None)
+
     def restore(self, snapshot: Snapshot) -> None:
         """Its weights come back, and its statistics with them."""
         run, plan = self.run, self.plan
@@ -150,7 +156,7 @@ class Planner:
         run.progress.drift_without_progress = 0.0
         run.recents = {index: recent.copy() for index, recent in snapshot.recents.items()}
         run.next_snapshot = snapshot.updates + min(t.BLOCK, self.step.config.snapshot_interval)
-        run.edit_pending, run.weight_norm = False, (0.0, 0)
+        run.edit_size, run.weight_norm = 0.0, (0.0, 0)
         run.slopes = [slope for slope in run.slopes if slope is not None]
         run.trend, run.trend_evidence = None, 0.0
         run.history.forget_after(snapshot)
@@ -160,6 +166,8 @@ class Planner:
         """`cause` is given where floats can tell it. An edit stays, unless it is at fault."""
         run, step, trial = self.run, self.step.seen.step, self.phases.trial
         best = None if run.edit_pending and spare_edit else run.history.best()
+        if best is not None:  # beyond the limit only if nothing nearer is left
+            best = self.within_reach(best) or best
         if trial and not trial.ahead and not run.edit_pending:
             best = run.history.pre_rollback_state or best
         share = len(run.budgets.recent_skips(step)) / min(step + 1, t.SKIP_WINDOW)

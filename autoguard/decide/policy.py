@@ -8,7 +8,7 @@ from typing import Any
 
 from autoguard import thresholds as t
 from autoguard.config import GuardConfig
-from autoguard.decide import forecast, gate, loss_check, messages, rollback, stored
+from autoguard.decide import edits, forecast, gate, loss_check, messages, rollback, stored
 from autoguard.decide.actions import (
     Action,
     Finding,
@@ -17,6 +17,7 @@ from autoguard.decide.actions import (
     Rebaseline,
     notice,
 )
+from autoguard.decide.bounds import Bounds, bounds_after
 from autoguard.decide.context import Evaluator, StepContext
 from autoguard.decide.divergence import DivergenceCheck
 from autoguard.decide.phases import Phases
@@ -28,7 +29,7 @@ from autoguard.decide.snapshot_history import Snapshot, SnapshotHistory
 from autoguard.predict.observation import Observation
 from autoguard.predict.progress import Block, per_rate
 from autoguard.predict.recent import Recent, Step
-from autoguard.record.text import number
+from autoguard.record.types import Decision
 
 HEAVY = frozenset({"lower_lr", "rollback", "stop"})
 
@@ -48,6 +49,7 @@ class Policy:
             self.phases.at_risk.clear()
             if self.phases.trial is not None:
                 self.phases.trial.at_risk.clear()
+        self.run.dead &= config.mode == "observe"
         self._resumed = saved is not None
         self._failed_snapshots = 0
         self._rate_sums: list[float] = []  # over the updates of this block
@@ -58,16 +60,35 @@ class Policy:
 
     def decide(self, seen: Observation, evaluator: Evaluator | None = None) -> Plan:
         """`evaluator` is only used during the call."""
-        self.run.lr_cap.follow(seen.rates, seen.has_scheduler)
         step = StepContext(self._config, self.run, seen, evaluator)
         self._last = planner = Planner(step, self.phases)
+        if not math.isfinite(sum(seen.rates)):
+            step.kind = Step.NON_FINITE
+            planner.skip(Finding("non_finite_lr", "the learning rate was not finite"))
+            return self._as_mode_allows(planner)
+        self.run.lr_cap.follow(seen.rates, seen.has_scheduler)
         try:
-            if seen.is_finite or not self.run.dead:
+            if not self.run.dead or seen.is_finite:
                 self.run.dead = False
                 self._answer(step, planner)
         finally:
             step.evaluator = None  # it holds the batch, and cannot be copied
         return self._as_mode_allows(planner)
+
+    def bounds(self) -> Bounds | None:
+        """Steps within them may be applied unasked. Give them to `accept` afterwards."""
+        return bounds_after(self._last.step, self.phases)
+
+    def accept(self, seen: Observation) -> list[Decision]:
+        """As `decide`, for a step within the bounds. The gate would have nothing to say of it."""
+        step = StepContext(self._config, self.run, seen)
+        self._last = planner = Planner(step, self.phases)
+        self.run.lr_cap.follow(seen.rates, seen.has_scheduler)
+        if step.recent.age % t.STRIDE == 0 or step.recent.age % t.FEW == 0:
+            self._ask_phases(step, planner)
+        self._answer_risk(step, planner)
+        self._advance(step, planner)
+        return planner.plan.decisions and self._as_mode_allows(planner).decisions
 
     def retract(self, plan: Plan) -> None:
         """The update went non-finite while it ran, and the engine has taken it back."""
@@ -95,7 +116,7 @@ class Policy:
     @property
     def relative_updates_due(self) -> bool:
         run = self.run
-        return self._is_block_over() or (run.budgets.updates > 0 and not run.update_per_lr)
+        return run.updates_left_in_block <= 0 or (run.budgets.updates > 0 and not run.update_per_lr)
 
     @property
     def may_probe(self) -> bool:
@@ -119,7 +140,7 @@ class Policy:
         """
         run, phases = self.run, self.phases
         phases.end_suspicion()
-        run.history, run.edit_pending = SnapshotHistory(last_key=run.history.last_key), False
+        run.history, run.edit_size = SnapshotHistory(last_key=run.history.last_key), 0.0
         run.next_snapshot = run.next_snapshot or min(t.BLOCK, self._config.snapshot_interval)
         if phases.trial and carried:
             run.history.pre_rollback_state, carried = run.new_snapshot(*carried), None
@@ -129,12 +150,13 @@ class Policy:
             snapshot = run.new_snapshot(*place)
             assert snapshot is not None
             snapshot.probation = t.PROBATION if run.history.snapshots else 0
-            snapshot.good = not snapshot.probation
+            snapshot.good, snapshot.is_loaded = not snapshot.probation, place[0] == step > 0
             run.history.snapshots.append(snapshot)
         return sorted(run.history.keys())
 
-    def note_edit(self) -> None:
-        self.run.edit_pending = True
+    def note_edit(self, size: float = math.inf) -> None:
+        """Something has written to the weights, by `size` times the last update."""
+        self.run.edit_size = max(self.run.edit_size, size)
 
     def lose(self, keys: Collection[int], for_good: bool) -> None:
         """These snapshots were not taken. `for_good` says that no more than the rest will fit."""
@@ -155,7 +177,7 @@ class Policy:
 
     def expect_change(self, step: int, reason: str) -> Plan:
         planner, run = self._between_steps(step), self.run
-        self._cut_trial_short(planner, restore=False)  # the change may be in the weights already
+        rollback.cut_trial_short(planner, restore=False)  # the change may be in the weights already
         planner.begin_history()
         run.expects_change, run.slopes, run.cannot_judge = True, [], False
         self.phases.divergence = DivergenceCheck()
@@ -178,13 +200,9 @@ class Policy:
     def finish(self, step: int, touched: bool) -> Plan:
         """Undoes proven damage, unless the weights were `touched` after the last step."""
         planner, better = self._between_steps(step), self._proven_better()
-        self._cut_trial_short(planner, restore=not touched)
+        rollback.cut_trial_short(planner, restore=not touched)
         if better is not None and not (touched or planner.is_over):
-            message = f"the run ended with damaged weights; rolled back to step {better.step}"
-            lost = self.run.budgets.updates - better.updates
-            finding = Finding("run_ended", message)
-            planner.log("rollback", finding, to_step=better.step, discarded_steps=lost)
-            planner.restore(better)
+            rollback.undo_at_end(planner, better)
         return self._as_mode_allows(planner)
 
     def best_known_snapshot(self) -> Snapshot | None:
@@ -193,11 +211,14 @@ class Policy:
             return self.history.pre_rollback_state
         return self._proven_better()
 
-    def worth_carrying(self) -> Snapshot | None:
-        """In an incident, the snapshot that a resumed run may want to go back to."""
-        step = self._last.step
-        high = (step.seen.loss or 0.0) > t.ABSURD * abs(step.recent.first or math.inf)
-        troubled = high or self.phases.suspect is not None or step.kind is Step.ABSURD
+    def worth_carrying(self, sudden_update: bool = False) -> Snapshot | None:
+        """In an incident, or at the first sign of one, the snapshot that a resume may need."""
+        step, progress = self._last.step, self.run.progress
+        loss, high = step.seen.loss or 0.0, self.phases.healthy.high_loss(step)
+        is_high = progress.best is not None and loss - high > high - progress.best.loss
+        is_absurd = step.kind is Step.ABSURD or loss > t.ABSURD * abs(step.recent.first or math.inf)
+        rate_has_leapt = t.CUT * self.run.lr_cap.rate > progress.proven_rate > 0
+        troubled = is_high or is_absurd or rate_has_leapt or sudden_update or self.phases.suspect
         return self.best_known_snapshot() or (self.history.best() if troubled else None)
 
     def export(self, as_best_known: bool = False) -> dict[str, Any]:
@@ -225,7 +246,7 @@ class Policy:
         if not planner.plan.update:
             return
         if (run.edit_pending or run.expects_change) and step.kind is not Step.ABSURD:
-            self._accept_edit(step, planner)
+            edits.judge(planner)
         if seen.optimizer == run.lead and step.kind is not Step.NAN_LOSS:
             self._ask_phases(step, planner)
         if planner.plan.update:
@@ -267,18 +288,6 @@ class Policy:
             run.update_per_lr = per_rate(first_block, self._rate_sums)
         return actions
 
-    def _accept_edit(self, step: StepContext, planner: Planner) -> None:
-        run, recent, loss = self.run, step.recent, step.seen.loss
-        rose = loss is not None and (loss - recent.level) > t.STEEP * recent.noise > 0
-        self._cut_trial_short(planner, restore=False)
-        if rose and not run.expects_change:
-            moved = f"the loss moved from {number(recent.level)} to {number(loss or 0.0)}"
-            message = f"the weights were changed outside the optimizer and {moved}; kept the change"
-            kept = notice("weights_edited", message, "rebaseline", old_loss=recent.level)
-            respond(planner, [kept])
-        run.edit_pending = run.expects_change = False
-        planner.begin_history()
-
     def _ask_phases(self, step: StepContext, planner: Planner) -> None:
         """Each in turn, until one replaces the weights."""
         phases, recent = self.phases, step.recent
@@ -286,7 +295,7 @@ class Policy:
             loss_check.read_slope(step)  # before such a rate has ruined the weights
         if phases.healthy.too_fast:
             respond(planner, phases.healthy.answer_too_fast(step))
-        if self._is_block_over() and not planner.is_over:
+        if self.run.updates_left_in_block <= 0 and not planner.is_over:
             self._end_block(step, planner)
         if phases.trial is not None and not planner.is_over:
             respond(planner, phases.trial.review(step))
@@ -301,6 +310,8 @@ class Policy:
         is_due = recent.age % t.STRIDE == 0
         if is_due and phases.suspect is None:
             respond(planner, phases.healthy.check_loss(step))
+            if phases.suspect is not None:
+                edits.explain_high_loss(planner)
         # Rare batches may hold most of the loss, so none of those is passed over.
         if phases.suspect and (is_due or recent.spans(step.seen.loss or 0.0) > t.ABSURD):
             respond(planner, phases.suspect.review(step, phases.cooldown.allows_trial(step)))
@@ -352,20 +363,11 @@ class Policy:
         elif run.budgets.updates >= run.next_snapshot:
             planner.take_snapshot()
 
-    def _is_block_over(self) -> bool:
-        blocks = self.run.progress.blocks
-        return self.run.budgets.updates - (blocks[-1].age if blocks else 0) >= t.BLOCK
-
     def _proven_better(self) -> Snapshot | None:
         suspect = self.phases.suspect
         if any(recent.blamed for recent in self.run.recents.values()):
             return self.phases.sound_snapshot(self.history)
         return self.history.best() if suspect and suspect.is_damage else None
-
-    def _cut_trial_short(self, planner: Planner, restore: bool) -> None:
-        """A remedy that has not yet shown itself to be better goes."""
-        if self.phases.trial is not None and not self.phases.trial.ahead:
-            rollback.undo_remedy(planner, restore)
 
     def _as_mode_allows(self, planner: Planner) -> Plan:
         """An observer cannot know how the run would have answered a remedy.

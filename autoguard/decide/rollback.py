@@ -119,7 +119,7 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
         streak = step.recent.streak and t.BAD_STREAK + 1
         planner.restore(replaced)
         run.history.snapshots.append(replaced)
-        replaced.good, run.edit_pending = not streak, trial.edited
+        replaced.good, run.edit_size = not streak, trial.edit_size
         planner.put_back_clips(trial.at_risk, lost)
         if streak:  # the bad batches go on, and have had their test
             run.recents.setdefault(step.seen.optimizer, step.recent).streak = streak
@@ -133,6 +133,28 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
     if (rate := run.lr_cap.rate) != before:
         done = f"; took the cut back, so the learning rate is {rate:.3g}"
         planner.log("relax", lost.adding(done), before)
+
+
+def cut_trial_short(planner: Planner, restore: bool) -> None:
+    """A remedy that has not yet shown itself to be better goes."""
+    if planner.phases.trial is not None and not planner.phases.trial.ahead:
+        undo_remedy(planner, restore)
+
+
+def undo_at_end(planner: Planner, better: Snapshot) -> None:
+    """The run is over, and its weights are known to be damaged."""
+    budgets, target = planner.run.budgets, planner.within_reach(better)
+    if target is not better or budgets.rollbacks > planner.step.config.max_rollbacks - 1:
+        limit = "max_rollbacks" if target is better else "max_rollback_steps"
+        message = f"the run ended with damaged weights, and {limit} allows no rollback"
+        planner.log("warn", Finding("stood_down", message))
+        return
+    message = f"the run ended with damaged weights; rolled back to step {better.step}"
+    lost = budgets.updates - better.updates
+    planner.log(
+        "rollback", Finding("run_ended", message), to_step=better.step, discarded_steps=lost
+    )
+    planner.restore(better)
 
 
 def _blames_rate(planner: Planner) -> bool:
@@ -189,21 +211,19 @@ def _go_back(
     if sound is None:
         return finding.adding(", and there is no snapshot to go back to", "no_snapshot")
     target, rates = cut.aim(run, sound, share) if share and run.lr_cap.rate > 0 else (sound, None)
-    within = [
-        s for s in run.history.usable() if budgets.updates - s.updates <= config.max_rollback_steps
-    ]
-    if target not in within:
+    if (allowed := planner.within_reach(target)) is not target:
         finding = finding.adding(", and its onset lies further back than max_rollback_steps allows")
-        if not within:
+        if allowed is None:
             return finding.adding(", and no snapshot is nearer", "rollback_too_far")
-        target = within[0]
+        target = allowed
     if budgets.rollbacks > config.max_rollbacks - 1:
         return finding.adding(", and the rollbacks are spent", "rollback_budget")
     if rates and budgets.cuts > config.max_lr_cuts - 1:
         return finding.adding(", and the rate cuts are spent", "cut_budget")
     discarded = budgets.updates - target.updates
     if shortest is not None:
-        length = shortest and min(max(discarded, shortest), t.LONGEST_TRIAL)
+        longest = min(t.LONGEST_TRIAL, config.max_rollback_steps)  # losing it discards as many
+        length = shortest and min(max(discarded, shortest), longest)
         if length and not ahead and step.seen.remaining < discarded + length:
             return finding.adding(", but too few steps are left to repay a trial", "too_late")
         if not (_open_trial(planner, target, length, ahead) or ahead or not length):
@@ -239,6 +259,6 @@ def _open_trial(planner: Planner, target: Snapshot, length: int, ahead: bool) ->
     elif replaced := run.new_snapshot(planner.step.seen.step, run.budgets.updates, keep=target):
         run.history.pre_rollback_state, planner.plan.stash = replaced, replaced.key
         planner.plan.is_test = not ahead
-        phases.trial = Trial(target.updates, ends, run.lr_cap.copy(), ahead, run.edit_pending)
+        phases.trial = Trial(target.updates, ends, run.lr_cap.copy(), ahead, run.edit_size)
         phases.trial.at_risk = deepcopy(phases.at_risk)
     return phases.trial is not None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from operator import mul
+from statistics import median_low
 
 from autoguard import thresholds as t
 from autoguard.decide.budgets import Budgets
@@ -29,8 +30,10 @@ class RunState:
         decay: The last sum of the weight decays.
         weight_norm: The size of all the weights at the last check, and their age then.
         next_snapshot: The count of updates at which one is due.
-        edit_pending: The user has edited the model, and no usable step has followed yet.
-        expects_change: The same, for a change that they have announced.
+        edit_size: Of a write to the weights that no usable step has followed yet, in updates.
+        harmless_writes: The sizes of the last few that did not move the loss.
+        last_write: The step of the newest of those, and the loss before it.
+        expects_change: The user has announced a change, and no usable step has followed yet.
         dead: In `observe` mode, the run went non-finite and has not come back.
         trend: What the risk's slow signals were last read from.
         trend_evidence: What they add to the log of its odds.
@@ -55,7 +58,9 @@ class RunState:
     decay: float | None = None
     weight_norm: tuple[float, int] = (0.0, 0)
     next_snapshot: int = 0
-    edit_pending: bool = False
+    edit_size: float = 0.0
+    harmless_writes: list[float] = field(default_factory=list)
+    last_write: tuple[int, float] | None = None
     expects_change: bool = False
     dead: bool = False
     risk: float = 0.0
@@ -69,6 +74,22 @@ class RunState:
     def expected_update(self) -> float:
         """At the present rates, going by the run's start."""
         return max(map(mul, self.lr_cap.rates, self.update_per_lr), default=0.0)
+
+    @property
+    def updates_left_in_block(self) -> int:
+        blocks = self.progress.blocks
+        return t.BLOCK - self.budgets.updates + (blocks[-1].age if blocks else 0)
+
+    @property
+    def edit_pending(self) -> bool:
+        return self.edit_size > 0
+
+    @property
+    def routine_write(self) -> float:
+        """In updates. Up to this size, a write is like those that keep coming, as a clamp's do."""
+        if len(self.harmless_writes) < t.ROUTINE_WRITES - 1:
+            return 0.0
+        return t.LARGER_WRITE * max(median_low(self.harmless_writes), 1.0)
 
     def has_several_losses(self, step: int) -> bool:
         """That take turns, as in a GAN."""

@@ -22,6 +22,7 @@ class Snapshot:
         probation: The steps with no fault that it still needs to be trusted.
         block: The one around it.
         good: The loss was at its best around it.
+        is_loaded: It is the state of a resume, which may hold damage that had yet to show.
     """
 
     key: int
@@ -32,6 +33,7 @@ class Snapshot:
     probation: int = 0
     block: Block | None = None
     good: bool = False
+    is_loaded: bool = False
 
 
 @dataclass

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
-from autoguard.act.state import TrainingState, state_of
+from autoguard.act.optimizers import is_stock, state_of
+from autoguard.act.state import TrainingState
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.ranges import dtype_name
 from autoguard.measure import gradients
@@ -111,7 +112,7 @@ class Audit:
 
     def _misshapen_state(self) -> Fault | None:
         # Other libraries' moments have shapes of their own: low-rank, stacked or packed.
-        stock = {id(p) for o in self._state.optimizers if _is_stock(o) for p in state_of(o)}
+        stock = {id(p) for o in self._state.optimizers if is_stock(o) for p in state_of(o)}
         for param, key, value in self._state.optimizer_tensors():
             if id(param) in stock and key in FIRST_MOMENTS and value.numel() != param.numel():
                 problem = f"had shape {tuple(value.shape)}, not {tuple(param.shape)}"
@@ -135,11 +136,6 @@ def _norm(tensors: Iterable[Tensor]) -> Tensor:
     return gradients.total(gradients.norms(part for t in tensors for part in floats_in(t)))
 
 
-def _is_stock(optimizer: Optimizer) -> bool:
-    """Whether its update is one of torch's own, whose state is known."""
-    return type(optimizer).step.__module__.startswith("torch.optim.")
-
-
 def _is_packed(param: Tensor) -> bool:
     """Whether a frozen parameter's bytes may be other than its dtype says, and so read as NaN.
 
@@ -152,7 +148,7 @@ def _is_packed(param: Tensor) -> bool:
 
 def _impossible(entries: Any, optimizer: Optimizer) -> bool:
     adams = torch.optim.Adam | torch.optim.AdamW | torch.optim.NAdam | torch.optim.RAdam
-    if not (isinstance(optimizer, adams) and _is_stock(optimizer)):
+    if not (isinstance(optimizer, adams) and is_stock(optimizer)):
         return False
     if not entries or "exp_avg_sq" not in entries or entries["exp_avg"].is_complex():
         return False

@@ -5,7 +5,7 @@ They run in healthy training too, so each costs next to nothing until it has a r
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Literal, NamedTuple
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from autoguard import upstream
+from autoguard.act.buffers import Buffers
 from autoguard.act.state import TrainingState
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import warning
@@ -31,6 +32,8 @@ from autoguard.predict.observation import Observation
 Remedy = Literal["none", "restore_buffers", "stop"]
 BUFFER_REMEDIES: dict[str, Remedy] = {"protect": "restore_buffers", "stop": "stop"}  # by mode
 
+FLOATS = {torch.float32, torch.float64, *gradients.HALVES}
+
 HUGE = 1e12  # no choice of units needs more; stiffness in pascals is 2e11
 OUTLYING = 1e8  # times the tensor's median size, or times 1 if that is larger
 ABSURD_LOSS = 1e8  # in the first step, it shows that a huge parameter does harm
@@ -38,7 +41,7 @@ HUGE_BLAMED_FOR = 200  # steps; a run that has lasted longer was not ruined by i
 
 LOOK_STEPS = 4  # updates for which a gradient is followed through backward
 PILED_STEPS = 2  # of those; a loop that clears at every other step has the fault too
-LOOK_AGAIN = 200  # updates, at least, between two looks
+LOOK_AGAIN = 200  # steps, at least, between two looks
 
 
 class Alert(NamedTuple):
@@ -71,22 +74,33 @@ class Checks:
         self._state = state
         self._mode = mode
         self._steps = 0
-        self._buffers = BufferCheck(state)
+        self.buffers = BufferCheck(state.buffers)
         self._clearing: dict[int, ClearingCheck] = defaultdict(partial(ClearingCheck, state))
         self._rounding: dict[int, RoundingCheck] = defaultdict(RoundingCheck)
         self._idle: dict[int, IdleCheck] = defaultdict(partial(IdleCheck, state))
         self._pace = PaceCheck()
         self._falls: dict[int, LossFall] = defaultdict(LossFall)
+        self._is_looking = False  # at how the gradients are cleared, which takes every step
         self._huge: Fault | None = None
         self._floorless: Fault | None = None
         self._reported: set[str] = set()
 
-    def screen(self, state_screen: Tensor | float) -> Tensor | float:
-        if (buffers := self._buffers.screen()) is None:
-            return state_screen
-        if isinstance(state_screen, Tensor):
-            return gradients.stack([state_screen, buffers]).sum()
-        return buffers + state_screen if state_screen else buffers
+    @property
+    def has_news(self) -> bool:
+        return bool(self.news) or self._is_looking
+
+    @property
+    def is_watching(self) -> bool:
+        return any(check.is_watching for check in self._idle.values())
+
+    def note(self, seen: Observation) -> None:
+        """The checks that need only the numbers of each step."""
+        self._steps += 1
+        for found in self._pace.note(seen, self._state.places() if seen.relative_updates else ()):
+            self.report(found)
+        if seen.loss is not None and seen.is_finite:
+            self._falls[seen.optimizer].note(seen.loss, seen.grad_norm or 0.0)
+            self.report(self._falls[seen.optimizer].fault)
 
     def screen_idle(self, index: int, params: Sequence[Tensor]) -> Tensor | float:
         return self._idle[index].screen(params)
@@ -94,11 +108,9 @@ class Checks:
     def after_reading(self, seen: Observation, reading: Reading, ranks: Ranks) -> None:
         """Collective."""
         index, loss, norm = seen.optimizer, reading.loss, reading.grad_norm or 0.0
-        self._steps += 1
-        if self._steps == 1 and lacks_moments(self._state, ranks):
+        if not self._steps and lacks_moments(self._state, ranks):
             self._pace.first_losses = []
-        for found in self._pace.note(seen, self._state.places() if seen.relative_updates else ()):
-            self.report(found)
+        self.note(seen)
         if reading.has_news:
             news, self.news = ranks.gather(self.news), []
             for found in chain.from_iterable(news):
@@ -112,16 +124,14 @@ class Checks:
             self.alerts.append(Alert(fault))
         if not math.isfinite(norm):
             return  # the step is skipped, which puts the buffers back
-        find_spoilt = partial(self._buffers.find, self._mode == "protect")
+        find_spoilt = partial(self.buffers.find, self._mode == "protect")
         if reading.state_suspect and (fault := agree_on(find_spoilt, ranks)):
             self.alerts.append(Alert(fault, BUFFER_REMEDIES.get(self._mode, "none")))
-        if loss is not None and math.isfinite(loss):
-            self._falls[index].note(loss, norm)
-            self.report(self._falls[index].fault)
 
-    def after_update(self, index: int, params: Sequence[Tensor]) -> None:
-        self._clearing[index].after_update(params)
-        rounding = self._rounding[index].after_update(self._state.optimizers[index], params)
+    def after_update(self, index: int, params: Sequence[Tensor], step: int) -> None:
+        self._clearing[index].after_update(params, step)
+        self._is_looking = any(check.is_looking() for check in self._clearing.values())
+        rounding = self._rounding[index].after_update(self._state.optimizers[index], params, step)
         found = filter(None, (self._clearing[index].fault, rounding))
         self.news += [fault for fault in found if fault.cause not in self._reported]
 
@@ -167,34 +177,31 @@ def huge_parameter(state: TrainingState) -> Fault | None:
 class BufferCheck:
     """Finds a buffer that a forward pass has spoilt, while its last good copy is still held."""
 
-    def __init__(self, state: TrainingState) -> None:
-        self._buffers, self._models = state.buffers, state.models
-        self._saved_count = 0
-        self._slots: dict[int, tuple[dict[str, Any], str]] = {}  # by the index of the saved copy
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
         self._exempt: set[int] = set()  # non-finite on purpose, or beyond repair
         self._counts: Counter[str] = Counter()
 
-    def screen(self) -> Tensor | None:
+    def screen(self, only_moving: bool) -> Tensor | float:
         """Zero, or NaN if `find` has something to look at. No host read."""
-        if not self._buffers.saved():
-            return None
+        if not self._buffers.copies:
+            return 0.0
         vectors: dict[Any, list[Tensor]] = defaultdict(list)
         others: dict[Any, list[Tensor]] = defaultdict(list)
-        for buffer in self._watched().values():
+        for _, buffer in self._watched(only_moving):
             (vectors if buffer.ndim == 1 else others)[buffer.device, buffer.dtype].append(buffer)
         for kind, group in vectors.items():
             others[kind].append(torch.cat(group))  # a CPU would take their norms one by one
         sizes = [size for group in others.values() for size in _largest(group)]
-        return gradients.stack(sizes).mul_(0).sum() if sizes else None
+        return gradients.stack(sizes).mul_(0).sum() if sizes else 0.0
 
     def find(self, will_restore: bool) -> Fault | None:
         """The first spoilt buffer. Masks and placeholders are left out of later screens."""
         spoilt = []
-        saved = dict(zip(self._buffers.saved(), self._buffers.named(), strict=True))
-        for index, buffer in self._watched().items():
+        for index, buffer in self._watched(only_moving=False):
             if buffer.isfinite().all():
                 continue
-            name, copy = saved[index]
+            name, copy = self._buffers.name(index), self._buffers.copies[index]
             # Minus infinity is a mask, and a lone plus infinity is a minimum that was reset.
             bad = buffer.isnan() | (buffer.isposinf() if buffer.numel() > 1 else False)
             fresh = bool(copy.isfinite().all() and bad.any())
@@ -207,23 +214,14 @@ class BufferCheck:
         details = {"buffers": spoilt[:8], "count": self._counts[spoilt[0]]}
         return Fault("non_finite_buffer", spoilt[0], details)
 
-    def _watched(self) -> dict[int, Tensor]:
-        """They are looked up anew, since a module may assign to a buffer."""
-        if len(self._buffers.saved()) != self._saved_count:
-            self._find_slots()
-        found = ((index, table.get(key)) for index, (table, key) in self._slots.items())
-        return {
-            index: buffer
-            for index, buffer in found
-            if type(buffer) is Tensor and index not in self._exempt and buffer.numel()
-        }
-
-    def _find_slots(self) -> None:
-        tables = [upstream.own_buffers(part) for model in self._models for part in model.modules()]
-        slots = {id(buffer): (table, key) for table in tables for key, buffer in table.items()}
-        live = self._buffers.live().items()
-        self._slots = {i: slots[id(b)] for i, b in live if id(b) in slots and is_dense_float(b)}
-        self._saved_count = len(self._buffers.saved())
+    def _watched(self, only_moving: bool) -> Iterator[tuple[int, Tensor]]:
+        copies, slots = self._buffers.copies, self._buffers.slots
+        for index in self._buffers.indices(only_moving):
+            buffer = slots[index].tensor
+            if index in self._exempt or index not in copies or type(buffer) is not Tensor:
+                continue
+            if buffer.dtype in FLOATS and buffer.numel():
+                yield index, buffer
 
 
 class ClearingCheck:
@@ -240,13 +238,17 @@ class ClearingCheck:
         self.fault: Fault | None = None
         self._state = state
         self._updates = self._next_look = self._look_began = self._fresh_steps = self._piled = 0
+        self._step = 0
         self._version = math.inf
         self._param: Tensor | None = None
         self._hook: tuple[Any, Any] | None = None  # the node, which must stay alive, and its handle
         self._left_over: list[Tensor | None] = []  # for each backward pass: is anything there?
 
-    def after_update(self, params: Sequence[Tensor]) -> None:
-        self._updates += 1
+    def is_looking(self) -> bool:
+        return self._hook is not None
+
+    def after_update(self, params: Sequence[Tensor], step: int) -> None:
+        self._updates, self._step = self._updates + 1, step
         param = self._param
         if param is None or param.grad is None:
             self.close()
@@ -259,7 +261,7 @@ class ClearingCheck:
             self.fault = None
         if self._hook is not None:
             self._judge(param)
-        elif not self._fresh_steps and self._updates >= self._next_look:
+        elif not self._fresh_steps and step >= self._next_look:
             self._look(param)
 
     def close(self) -> None:
@@ -269,7 +271,7 @@ class ClearingCheck:
         self._left_over.clear()
 
     def _look(self, param: Tensor) -> None:
-        self._next_look = self._updates + max(LOOK_AGAIN, self._updates)
+        self._next_look = self._step + max(LOOK_AGAIN, self._step)
         if is_sharded([param]) or not is_dense_float(param):
             return
         # Unlike a hook on the parameter, this one does not run under `torch.autograd.grad`.

@@ -16,17 +16,22 @@ from autoguard.diagnose.hooks import Hook, hookable
 from autoguard.measure.shards import is_dtensor
 
 STEPS = 8  # each check is a host read, and a table that is too small shows early
+SITUATION = "an embedding was given an id outside its table"
 
 
 class IdCheck:
-    """`on_fault` may raise. If it returns True the ids are clamped, to reach the next step."""
+    """Attributes:
+    fault: One that this rank has found, and that the others have yet to hear of.
+    """
 
-    def __init__(self, on_fault: Callable[[Fault], bool]) -> None:
-        self._on_fault = weakref.WeakMethod(on_fault)
+    def __init__(self) -> None:
+        self.fault: Fault | None = None
         self._handles: list[RemovableHandle] = []
         self._ran = False
 
-    def watch(self, model: nn.Module) -> None:
+    def watch(self, model: nn.Module, on_fault: Callable[[Fault], bool]) -> None:
+        """`on_fault` may raise. If it returns True the ids are clamped, to reach the next step."""
+        self._on_fault = weakref.WeakMethod(on_fault)
         for name, module in hookable([model]):
             # A subclass with a forward of its own may map the ids first.
             if type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):

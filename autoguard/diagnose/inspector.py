@@ -1,7 +1,7 @@
 """The engine's one door to diagnosis: routine checks, the search after a bad step, and its memory.
 
-In each step the engine calls `screen` before its one read, `check` after it, `inspect` if the step
-is bad, `after_update` if it was applied, and `end_step`.
+On the slow path the engine calls the screens before its one read, `check` after it, `inspect` if
+the step is bad, and `after_update` if it was applied. A step on the fast path only gets a `note`.
 """
 
 import math
@@ -76,7 +76,12 @@ class Inspector:
     @property
     def has_news(self) -> bool:
         """This rank has found something. The next reading must say so, for `check` to share it."""
-        return bool(self._checks.news)
+        return self._checks.has_news
+
+    @property
+    def is_watching(self) -> bool:
+        """It needs to see every step. That is alike on all ranks."""
+        return self.armed or self._checks.is_watching
 
     # Every step
 
@@ -86,15 +91,22 @@ class Inspector:
             self.probe.stop_tracing()
             self._unclipped |= {id(p): gradients.total(gradients.norms(_grad(p))) for p in params}
 
-    def screen(self, state_screen: Tensor | float) -> Tensor | float:
-        """`state_screen`, made NaN if a buffer is not finite. No host read."""
+    def pause(self) -> None:
+        """What runs from here to the end of the step is the guard's own work."""
         if self.armed:
             self.probe.pause()
-        return self._checks.screen(state_screen)
+
+    def screen_buffers(self, only_moving: bool) -> Tensor | float:
+        """NaN if a buffer is not finite, and otherwise zero. No host read."""
+        return self._checks.buffers.screen(only_moving)
 
     def screen_idle(self, index: int, params: Sequence[Tensor]) -> Tensor | float:
         """For the reading's `idle`. No host read."""
         return self._checks.screen_idle(index, params)
+
+    def note(self, seen: Observation) -> None:
+        """What it finds is among the alerts of the next `check`."""
+        self._checks.note(seen)
 
     def check(self, seen: Observation, reading: Reading, ranks: Ranks) -> list[Alert]:
         """Collective. The faults that no bad step would show.
@@ -111,9 +123,9 @@ class Inspector:
         alerts, self._checks.alerts = self._checks.alerts, []
         return alerts
 
-    def after_update(self, index: int, params: Sequence[Tensor]) -> None:
+    def after_update(self, index: int, params: Sequence[Tensor], step: int) -> None:
         """What it finds is among the alerts of the next `check`."""
-        self._checks.after_update(index, params)
+        self._checks.after_update(index, params, step)
 
     def end_step(self) -> None:
         self._steps += 1
@@ -143,8 +155,7 @@ class Inspector:
         self, step: int, reading: Reading, params: Sequence[Tensor], ranks: Ranks, bad_step: bool
     ) -> Fault | None:
         """Collective. None when the stored state is sound and the birth was not seen."""
-        if self.armed:
-            self.probe.pause()
+        self.pause()
         # The screen ran straight after the update, so nothing else can have done the damage.
         by_update = reading.state_suspect and reading.screened_update
 
@@ -211,16 +222,16 @@ class Inspector:
             details.pop("rows", None)  # a table's size
         return {"origin": fault.cause, "module": fault.module, **details}
 
-    def let_go_of_batches(self) -> None:
+    def note_batch(self, batch: Any) -> None:
         """No earlier micro-batch stays on an accelerator. After trouble it moves to the host."""
-        if not (batches := self.batches):
-            return
-        limit, size = self._max_bytes, bytes_in(batches[-1])
-        if not all(tensor.is_cpu for tensor in tensors_in(batches[-1])):
-            suspect = self.armed or self._config.mode == "stop"
-            batches[-1] = copy_offender(batches[-1:], limit) if suspect else None
-        if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
-            del batches[0]
+        if batches := self.batches:
+            limit, size = self._max_bytes, bytes_in(batches[-1])
+            if not all(tensor.is_cpu for tensor in tensors_in(batches[-1])):
+                suspect = self.armed or self._config.mode == "stop"
+                batches[-1] = copy_offender(batches[-1:], limit) if suspect else None
+            if len(batches) >= KEPT_BATCHES or size * len(batches) > limit:
+                del batches[0]
+        batches.append(batch)
 
     def keep_batch(self) -> None:
         """Copies the step's batch, which is blamed, for a stop and for `save_skipped_batch`."""

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from torch.optim import Optimizer
 
-from autoguard.act.state import TrainingState, members_of, state_of
+from autoguard.act.optimizers import members_of, state_of
+from autoguard.act.state import TrainingState
 from autoguard.diagnose.audit import Audit, is_absurd
 from autoguard.diagnose.explain import section
 from autoguard.measure.gradients import parameters_of

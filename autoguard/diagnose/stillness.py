@@ -13,8 +13,8 @@ from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.ranges import dtype_name
 from autoguard.diagnose.settings import largest_rate
 from autoguard.measure import gradients
-from autoguard.measure.fingerprint import Fingerprint, sample_of
 from autoguard.measure.ranks import Ranks
+from autoguard.measure.sample import Sampler, spread_values
 from autoguard.measure.shards import is_dense_float, is_sharded, is_share, local, whole_shape
 from autoguard.record.verdict import MUCH
 
@@ -46,6 +46,10 @@ class IdleCheck:
         self._pushed: set[Tensor] = set()
         self._lately: Tensor | None = None  # for each in doubt: any gradient since the last look?
         self._flags: Tensor | None = None  # at a look: that, and has it moved?
+
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._doubted)
 
     def screen(self, params: Sequence[Tensor]) -> Tensor | float:
         """Above zero if `find` has something to look at. `params` are the step's. No host read."""
@@ -94,14 +98,14 @@ class IdleCheck:
         strays = [p for p in others if p.grad is not None and p not in stepped]
         self._params = [p for p in (*own, *strays) if is_dense_float(p) and _has_values(p)]
         self._owned, self._doubted, self._pushed = set(own), self._params, set()
-        self._first = Fingerprint(self._params.copy).last
+        self._first = Sampler(spread_values).take(self._params)
 
     def _moved(self) -> Tensor:
         """For each in doubt: does it differ from what it was at the first step?"""
-        now = Fingerprint(self._params.copy).last
+        now = Sampler(spread_values).take(self._params)
         if now.places != self._first.places:
             return torch.ones(len(self._doubted), dtype=torch.bool)
-        differs = now.values != self._first.values.to(now.values.device)
+        differs = now.finite != self._first.finite.to(now.values.device)
         changes = pad(differs.cumsum(0), (1, 0))
         place_of = dict(zip(self._params, now.places, strict=True))
         places = [place_of[param] for param in self._doubted]
@@ -146,14 +150,16 @@ class RoundingCheck:
 
     def __init__(self) -> None:
         self._done = False
-        self._updates = self._lost_windows = 0
+        self._next_look = self._lost_windows = 0
         self._rate = 0.0
         self._sample: list[tuple[Tensor, Tensor, Tensor]] = []  # parameter, values, has gradient
 
-    def after_update(self, optimizer: Optimizer, params: Sequence[Tensor]) -> Fault | None:
-        self._updates += 1
-        if self._done or self._updates % ROUNDING_STEPS != 1:
+    def after_update(
+        self, optimizer: Optimizer, params: Sequence[Tensor], step: int
+    ) -> Fault | None:
+        if self._done or step < self._next_look:
             return None
+        self._next_look = step + ROUNDING_STEPS
         halves = [p for p in params if p.dtype in gradients.HALVES and is_dense_float(p)]
         if not halves or _compensates(optimizer):
             self._done = True
@@ -178,7 +184,7 @@ class RoundingCheck:
         chosen = [p for p in moving if p.ndim > 1] or moving
         chosen = chosen[:: math.ceil(len(chosen) / SAMPLED_TENSORS) or 1]
         self._sample = [
-            (p, sample_of(p).clone(), g) for p in chosen if (g := _pushed(p)) is not None
+            (p, spread_values(p).clone(), g) for p in chosen if (g := _pushed(p)) is not None
         ]
 
     def _lost_share(self) -> float | None:
@@ -186,7 +192,7 @@ class RoundingCheck:
         counts = []
         for param, before, pushed in self._sample:
             if (now := _pushed(param)) is not None:
-                both = torch.stack([pushed & now & (sample_of(param) == before), pushed & now])
+                both = torch.stack([pushed & now & (spread_values(param) == before), pushed & now])
                 counts.append(both.sum(1).float() * (local(param).numel() / len(before)))
         lost, total = gradients.stack(counts).sum(0).tolist() if counts else (0, 0)
         return lost / total if total else None
@@ -202,7 +208,7 @@ def _pushed(param: Tensor) -> Tensor | None:
     grad = param.grad
     if grad is None or not is_dense_float(grad) or local(grad).stride() != local(param).stride():
         return None
-    return sample_of(grad) != 0
+    return spread_values(grad) != 0
 
 
 def _rate_near_peak(optimizer: Optimizer) -> float:

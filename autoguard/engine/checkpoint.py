@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from pydantic import BaseModel, TypeAdapter
 
+from autoguard.act import portable
 from autoguard.config import GuardConfig
 from autoguard.decide.policy import Policy
 from autoguard.decide.stored import upgrade
-from autoguard.record.recorder import Recorder, Tally
+from autoguard.engine import fast_path
+from autoguard.engine.edits import in_updates
+from autoguard.engine.run import Run
+from autoguard.record.recorder import Tally
 
 VERSION = 4
 
@@ -25,7 +29,7 @@ class Saved(BaseModel):
 
     Attributes:
         step: Attempts so far.
-        policy: As `autoguard.decide.stored` writes it. None if the policy had been given up.
+        policy: As `autoguard.decide.stored` writes it. None if that failed.
         tally: The run's name, and its counts of steps and decisions.
         thinner: Which steps' metrics are being logged.
         usable_scale: The loss scale that last worked.
@@ -38,13 +42,35 @@ class Saved(BaseModel):
     usable_scale: float | None
 
 
-def dump(
-    step: int, policy: dict[str, Any] | None, recorder: Recorder, usable_scale: float | None
-) -> dict[str, Any]:
-    tally, thinner = asdict(recorder.tally), recorder.thinner.state_dict()
-    saved = Saved(step=step, policy=policy, tally=tally, thinner=thinner, usable_scale=usable_scale)
+def dump(run: Run, with_snapshot: bool = False) -> dict[str, Any]:
+    """Not collective."""
+    fast_path.catch_up(run)
+    lending, policy = run.lent is not None, None
+    with run.boundary:
+        policy = run.policy.export(lending)
+    tally, thinner = asdict(run.recorder.tally), run.recorder.thinner.state_dict()
+    scale = run.scale.usable
+    saved = Saved(step=run.step, policy=policy, tally=tally, thinner=thinner, usable_scale=scale)
     # One string, so that tools which flatten, cast or shard a checkpoint's tree leave it whole.
-    return {"version": VERSION, "state": json.dumps(dict(saved), separators=(",", ":"))}
+    stored = {"version": VERSION, "state": json.dumps(dict(saved), separators=(",", ":"))}
+    with run.boundary:
+        if with_snapshot and not lending and (packed := _snapshot_to_carry(run)):
+            stored["snapshot"] = packed
+    return stored
+
+
+def _snapshot_to_carry(run: Run) -> dict[str, Any] | None:
+    if run.store is None:
+        return run.carried
+    best = run.policy.worth_carrying(run.weights.was_sudden())
+    if not best or run.state.partitions or run.policy.run.edit_pending:
+        return None
+    if in_updates(list(map(float, run.weights.look()))) > run.policy.run.routine_write:
+        return None  # it would undo the user's edit
+    if not (trees := run.store.trees(best.key)):
+        return None
+    packed = portable.pack(run.state, trees, run.ranks)
+    return {**packed, "step": best.step, "updates": best.updates, "live": run.weights.checksum()}
 
 
 def load(stored: Any, config: GuardConfig) -> tuple[Saved, Policy, Tally]:

@@ -46,6 +46,10 @@ class OptimizerGroups:
         self._have_stepped: set[int] = set()
         self._same_loss: dict[tuple[int, int], bool] = {}
 
+    def is_mid_step(self) -> bool:
+        """An optimizer of the last step has yet to make its update."""
+        return self._last is not None and len(self._last.followed) < len(self._last.members) - 1
+
     def lead(self, index: int, optimizers: Sequence[Optimizer]) -> SharedStep:
         """A new step. An optimizer that has yet to step is taken to be of the group."""
         self._steps += 1

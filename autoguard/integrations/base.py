@@ -31,6 +31,7 @@ class Guard:
     @property
     def decisions(self) -> list[Decision]:
         """The most recent 10,000 decisions."""
+        self._engine.catch_up()
         return list(self._engine.decisions)
 
     @property
@@ -206,7 +207,7 @@ class GuardCallback(Guard):
     @torch.compiler.disable
     def _run(self, index: int, update: Closure) -> None:
         scaling = self._engine.scaling(self._zero or self._optimizers[index], through_scaler=True)
-        self._engine.run(index, update, scaling)
+        self._engine.take_step(index, update, scaling)
 
 
 def preceded_by(first: Closure, original: Method, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from autoguard import upstream
+from autoguard.act.optimizers import is_stock
 from autoguard.engine.core import Engine
 from autoguard.measure.gradients import grads_of, parameters_of
 
@@ -22,7 +23,7 @@ class Closures:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        stock = type(optimizer).step.__module__.startswith("torch.optim.")
+        stock = is_stock(optimizer)
         self._optimizer, self._comes_first = optimizer, True if stock else None
         self._checks_left = 0 if stock else CHECKS
 

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from autoguard import upstream
 from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.config import GuardConfig
-from autoguard.engine import startup
+from autoguard.engine import support
 from autoguard.integrations import trackers
 from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
 from autoguard.integrations.zero import is_engine
@@ -76,7 +76,7 @@ class AutoGuard(GuardCallback, Callback):
         # A resume loads the state after this. `Tuner.lr_find` loaded it before, and is no resume.
         self._resumed = False
         if stage == "fit" and any("XLA" in kind for kind in upstream.class_names(trainer.strategy)):
-            startup.refuse(startup.XLA)
+            support.refuse(support.XLA)
         if sum(isinstance(callback, AutoGuard) for callback in _callbacks(trainer)) > 1:
             raise ValueError("one AutoGuard guards every optimizer: remove the second")
 
@@ -161,11 +161,12 @@ class AutoGuard(GuardCallback, Callback):
         if self._engine.step == self._logged_step:  # gradients are accumulating
             return
         self._logged_step = self._engine.step
-        bar = trainer.progress_bar_metrics
-        for name in self._on_bar:
-            bar.pop(name, None)
-        bar.update(shown := self._engine.progress_bar())
-        self._on_bar = tuple(shown)
+        if (shown := self._engine.progress_bar()) is not None:
+            bar = trainer.progress_bar_metrics
+            for name in self._on_bar:
+                bar.pop(name, None)
+            bar.update(shown)
+            self._on_bar = tuple(shown)
         actions = self._new_actions()
         axis, every = upstream.logger_step(trainer), trainer.log_every_n_steps  # type: ignore[attr-defined]
         if (actions or (every and (axis + 1) % every == 0)) and self._engine.metrics():

@@ -15,7 +15,7 @@ from autoguard import upstream
 from autoguard.act.comparison import Recompute
 from autoguard.act.scale import Scaling
 from autoguard.config import GuardConfig, as_config
-from autoguard.engine import startup
+from autoguard.engine import support
 from autoguard.engine.checkpoint import StatefulFloat
 from autoguard.engine.core import Engine
 from autoguard.integrations.base import Guard
@@ -71,7 +71,7 @@ class GuardedOptimizer(Guard, Optimizer):
         process_group: Any = None,
     ) -> None:
         # No `super().__init__`: the groups, the state and the hooks all stay the inner one's.
-        startup.check_supported(optimizer, model)
+        support.check_supported(optimizer, model)
         _check_arguments(optimizer, model, share_with)
         if share_with is None:
             if process_group is None and isinstance(model, nn.parallel.DistributedDataParallel):
@@ -256,7 +256,7 @@ class GuardedOptimizer(Guard, Optimizer):
         def update() -> None:
             returned.append(scaling.pass_on(self._inner, inner_step))
 
-        engine.run(self._index, update, scaling)
+        engine.take_step(self._index, update, scaling)
         if not returned and scaling.found_inf and not upstream.unscales_itself(self._inner):
             upstream.report_skip_to_accelerate()
         return returned[0] if returned else None

@@ -17,7 +17,7 @@ from autoguard.act.comparison import Recompute, copy_containers
 from autoguard.act.salvage import write_whole
 from autoguard.config import GuardConfig
 from autoguard.diagnose.diagnosis import TrainingDiverged
-from autoguard.engine import startup
+from autoguard.engine import support
 from autoguard.integrations import trackers
 from autoguard.integrations.base import GuardCallback, Method, collecting, patch, preceded_by
 from autoguard.integrations.closures import Closure
@@ -201,8 +201,9 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
             original(logs, *args, **kwargs)
 
     def _show_on_bar(self, trainer: Any) -> None:
-        shown = self._engine.progress_bar().items()
-        text = ", ".join(f"{name}={value:.2g}" for name, value in shown)
+        if (shown := self._engine.progress_bar()) is None:
+            return
+        text = ", ".join(f"{name}={value:.2g}" for name, value in shown.items())
         if text == self._on_bar:
             return
         self._on_bar = text
@@ -259,7 +260,7 @@ def _write_text(trainer: Any, first_step: int, lines: list[str]) -> None:
 
 def _check(args: Any) -> None:
     if args.optim.endswith(STEP_IN_BACKWARD):
-        startup.refuse(startup.IN_BACKWARD)
+        support.refuse(support.IN_BACKWARD)
 
 
 def _call_on_copy(function: Method, kept: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from autoguard.act.state import Partitions
-from autoguard.engine.startup import refuse
+from autoguard.engine.support import refuse
 from autoguard.measure.shards import loaded_class
 
 VERSION = "0.20."

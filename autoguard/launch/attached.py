@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autoguard.config import GuardConfig
-from autoguard.engine.startup import Unsupported
+from autoguard.engine.support import Unsupported
 from autoguard.integrations.base import GuardCallback
 from autoguard.integrations.closures import Closure
 from autoguard.launch.command import VARIABLE

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autoguard import upstream
-from autoguard.engine.startup import Unsupported
+from autoguard.engine.support import Unsupported
 from autoguard.measure import shards
 from autoguard.measure.ranks import Ranks
 

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from autoguard import upstream
 from autoguard.measure.gradients import grads_of, parameters_of, without_scale
+from autoguard.measure.sample import first_values
 from autoguard.measure.shards import is_capturing, is_plain, local
 
-VALUES = 256  # of each gradient that is noted
 PROPORTIONAL_WITHIN = 0.02  # a clip by norm keeps the direction, but for bf16's rounding
 ROUND_WITHIN = 1e-4
 MOST_VOTES = 8  # so that a clip whose limit changes now and then stays one
@@ -26,14 +26,18 @@ class BackwardWatch:
     """It changes no gradient, and reads nothing from the device.
 
     Attributes:
-        passes: Those since `forget`.
+        passes: Those since the last step, unless it is resting.
     """
 
     def __init__(self) -> None:
         self.passes = 0
         self._handles: dict[Tensor, Any] = {}
-        self._last_pass, self._votes = -1, 0
-        self._last_norm: float | None = None
+        self._last_pass = -1
+        # For whether the gradients are clipped, and their norm when they were last shrunk.
+        self._votes: tuple[int, float | None] = 0, None
+        self._new_votes: tuple[int, float | None] = self._votes
+        self._has_seen_write = False
+        self._resting_version: int | None = None
         self._probes: list[list[Tensor]] = []  # for each optimizer, the parameters that are noted
         self._notes: dict[int, tuple[list[Tensor], int, Tensor]] = {}
 
@@ -42,7 +46,28 @@ class BackwardWatch:
         trained = ([p for p in own if p.requires_grad or p in self._handles] for own in owned)
         self._probes = [own[:: len(own) // 2 or 1][:2] + own[2:][-1:] for own in trained]
         # Between several optimizers no pass may be missed, even if each is frozen in its turn.
-        for param in chain(*(owned if owned[1:] else self._probes)):
+        self._hook(chain(*(owned if owned[1:] else self._probes)))
+
+    @property
+    def is_resting(self) -> bool:
+        return self._resting_version is not None
+
+    def rest_if_idle(self) -> None:
+        """Takes the hooks off while nothing writes to the gradients between backward and the step.
+
+        Call it now and then, after an update. If a gradient has had more writes than it used to, as
+        when a clip has come in, the hooks go on again.
+        """
+        version = upstream.total_version(grads_of(chain(*self._probes)))
+        if self.is_resting and version != self._resting_version:
+            self._hook(chain(*self._probes))
+        elif not self._has_seen_write:
+            self.remove()
+            self._resting_version = version
+
+    def _hook(self, params: Iterable[Tensor]) -> None:
+        self._resting_version = None
+        for param in params:
             if param not in self._handles:
                 trains = param.requires_grad
                 handle = param.requires_grad_().register_post_accumulate_grad_hook(_Hook(self))
@@ -52,8 +77,8 @@ class BackwardWatch:
         while self._handles:
             self._handles.popitem()[1].remove()
 
-    def forget(self) -> None:
-        self.passes = 0
+    def end_step(self) -> None:
+        self.passes, self._votes = 0, self._new_votes
         self._notes.clear()
 
     def clip_factor(self, index: int, removed_scale: Tensor | None) -> Tensor | None:
@@ -61,28 +86,35 @@ class BackwardWatch:
 
         `removed_scale` is the loss scale, if that has been divided out meanwhile.
         """
-        grads, version, before = self._notes.get(index, ([], 0, None))
-        counts = all(type(grad) is Tensor for grad in grads)  # a DTensor's version may stay
-        if before is None or (counts and upstream.total_version(grads) == version):
+        if index not in self._notes:
             return None
+        grads, version, before = self._notes[index]
+        counts = all(type(grad) is Tensor for grad in grads)  # a DTensor's version may stay
+        if counts and upstream.total_version(grads) == version:
+            return None
+        self._has_seen_write = True
         before, now = without_scale(before, removed_scale), _sample(grads)
         size = torch.linalg.vector_norm(before)
         factor = size / torch.linalg.vector_norm(now)
         proportional = torch.dist(before, now * factor) < PROPORTIONAL_WITHIN * size
         return torch.where(proportional & (factor > LEAST_FACTOR), factor, 1.0)
 
-    def was_clip(self, norm: float) -> bool:
-        """By the shrunk gradients' norm: a clip leaves the same each time, and a round one.
+    def norm_before_clip(self, norm: float, clipped_away: float) -> float:
+        """`clipped_away` is what has been taken from its square, by a clip or by something else.
 
-        A division by the count of tokens, say, is a part of the gradient.
+        A clip leaves the same norm each time, and a round one. A division by the count of tokens,
+        say, does not, and is a part of the gradient.
         """
-        if self._last_norm is None:
-            self._votes = 1 if math.isclose(norm, float(f"{norm:.2g}"), rel_tol=ROUND_WITHIN) else 0
+        if not (clipped_away > 0 and math.isfinite(norm)):
+            return norm
+        votes, last_norm = self._votes
+        if last_norm is None:
+            votes = 1 if math.isclose(norm, float(f"{norm:.2g}"), rel_tol=ROUND_WITHIN) else 0
         else:
-            same = math.isclose(norm, self._last_norm, rel_tol=PROPORTIONAL_WITHIN / 2)
-            self._votes = max(min(self._votes + (1 if same else -1), MOST_VOTES), -MOST_VOTES)
-        self._last_norm = norm
-        return self._votes > 0
+            same = math.isclose(norm, last_norm, rel_tol=PROPORTIONAL_WITHIN / 2)
+            votes = max(min(votes + (1 if same else -1), MOST_VOTES), -MOST_VOTES)
+        self._new_votes = votes, norm
+        return math.sqrt(norm * norm + clipped_away) if votes > 0 else norm
 
     def during_pass(self) -> None:
         if (current := upstream.backward_pass()) not in (-1, self._last_pass):
@@ -128,6 +160,4 @@ def _is_readable(grad: Tensor) -> bool:
 
 
 def _sample(grads: list[Tensor]) -> Tensor:
-    # The first values in memory, as flattening a channels-last tensor would copy all of it.
-    views = [local(grad) for grad in grads]
-    return torch.cat([v.as_strided((min(v.numel(), VALUES),), (1,)) for v in views]).float()
+    return torch.cat([first_values(grad) for grad in grads]).float()

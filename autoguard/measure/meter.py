@@ -109,11 +109,18 @@ class Meter:
         self, index: int, params: Sequence[Tensor], carried: Tensor | None
     ) -> Tensor | None:
         """This rank's share of one optimizer's norm, without the `carried` loss scale."""
-        early, final = self.early_norms.pop(index, (None, False))
+        early, final = self.early_norms.get(index, (None, False))
         if final or (now := self.own_norm(params)) is None:
             return early
         now = gradients.without_scale(now, carried)
         return now if early is None else torch.maximum(early, now)
+
+    def add_to_screen(self, spoilt: Scalar) -> None:
+        """`spoilt` is zero, or NaN."""
+        if isinstance(spoilt, Tensor) and isinstance(self.state_screen, Tensor):
+            self.state_screen = gradients.stack([self.state_screen, spoilt]).sum()
+        else:
+            self.state_screen = self.state_screen + spoilt
 
     def read(
         self,
@@ -128,7 +135,6 @@ class Meter:
         loss = _mean(self.losses) if self.losses else None
         known = [loss, norm, None if scale is None else scale.reshape(())]
         flags = [self.state_screen, float(has_news), *totals]
-        self.losses.clear()
         screened, self.state_screen, self.screened_update = self.screened_update, 0.0, False
         if self.ranks.size == 1:
             values = own = _read([*known, *flags, *rates])
@@ -144,7 +150,8 @@ class Meter:
         """The values for all ranks together, and this rank's own loss and norm."""
         present = [float(value is not None) for value in known]
         # The first rank's rates: a scheduler that is fed local losses can differ between ranks.
-        rates = [0.0] * len(rates) if self.ranks.rank else rates
+        # Times zero, so that a NaN still shows.
+        rates = [0.0 * rate for rate in rates] if self.ranks.rank else rates
         parts = [0.0 if value is None else value for value in (*present, *known, *flags, *rates)]
         own = _vector(parts, self.ranks.device)
         shared, count = own.clone(), len(known)

@@ -1,4 +1,4 @@
-"""How far the weights of each parameter group move, read from the fingerprint's sample of them."""
+"""How far the weights of each parameter group move, read from a sample of them."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from autoguard.measure.fingerprint import Sample
+from autoguard.measure.sample import Sample, Sampler, spread_values
 from autoguard.measure.shards import whole_shape
 
 TINY = 0.1  # of a layer's usual first size. One that starts below has no size of its own to go by
@@ -20,11 +20,15 @@ class Movement:
 
     def __init__(self) -> None:
         self._first_sizes: dict[Tensor, float] = {}
+        self._sampler = Sampler(spread_values)
+        self._weights: list[Tensor] = []
         self._anchor: Sample | None = None
         self._groups: list[tuple[Tensor, bool] | None] = []
 
-    def scan(self, optimizers: Sequence[Optimizer], weights: list[Tensor], sample: Sample) -> None:
-        """`sample` is of `weights`. One whose size is not known yet is at its first."""
+    def scan(self, optimizers: Sequence[Optimizer], weights: list[Tensor]) -> None:
+        """A weight whose size is not known yet is at its first."""
+        self._weights = weights
+        sample = self._take()
         device, self._anchor = sample.values.device, sample
         owners = torch.zeros(len(sample.values), dtype=torch.int32)
         for index, place in enumerate(sample.places):
@@ -45,12 +49,14 @@ class Movement:
                 grows = isinstance(optimizer, PROPORTIONAL)
                 self._groups.append((torch.tensor(own, device=device), grows) if own else None)
 
-    def restart(self, sample: Sample) -> None:
-        self._anchor = sample
+    def restart(self) -> None:
+        if self._anchor is not None:
+            self._anchor = self._take()
 
-    def measure(self, sample: Sample) -> list[Tensor | float]:
+    def measure(self) -> list[Tensor | float]:
         """For each group, its median matrix's move since the last call, over its first size."""
-        anchor, self._anchor = self._anchor, sample
+        anchor, sample = self._anchor, self._take()
+        self._anchor = anchor and sample
         if (
             anchor is None
             or anchor.places != sample.places
@@ -62,6 +68,10 @@ class Movement:
         if any(group and group[1] for group in self._groups):
             shares[True] = moves / torch.maximum(self._first, self._sizes_of(anchor.values))
         return [_median(shares[group[1]][group[0]]) if group else 0.0 for group in self._groups]
+
+    def _take(self) -> Sample:
+        sample = self._sampler.take(self._weights)
+        return sample._replace(values=sample.finite)
 
     def _sizes_of(self, values: Tensor) -> Tensor:
         """The root mean square for each tensor."""

@@ -24,6 +24,7 @@ class Observation:
             measured, as a share of their first size.
         weight_norm: The size of all the weights, at the steps where the state was checked.
         remaining: The steps that the run has left, where a trainer says so.
+        may_end_unseen: Nobody will tell the guard when the run is over.
         regrouped: Parameters were added or unfrozen, so the norm may settle at a new level.
         can_compare: This batch can be evaluated again, on other weights.
         origin: The cause that an inspection found for a non-finite value.
@@ -42,6 +43,7 @@ class Observation:
     relative_updates: Sequence[float] = ()
     weight_norm: float | None = None
     remaining: float = math.inf
+    may_end_unseen: bool = False
     regrouped: bool = False
     can_compare: bool = False
     origin: str | None = None

@@ -5,14 +5,14 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks.overhead import details, host_memory, launches
+from benchmarks.overhead import details, host_memory, interfaces, launches
 from benchmarks.overhead.contenders import CONTENDERS, PACKAGES
 from benchmarks.overhead.models import MODELS
 from benchmarks.overhead.timing import time_contenders
 
 # On a CPU the batch hardly matters to a guard, and a small one keeps the benchmark short.
 BATCH_SHAPES = {"cpu": (2, 4), "cuda": (16, 1024)}
-DETAILS = ("long-run", "snapshot", "callback", "launches", "host-memory")
+DETAILS = ("long-run", "snapshot", "interfaces", "calls", "launches", "host-memory")
 
 
 def main() -> None:
@@ -45,10 +45,10 @@ def main() -> None:
             )
     for name in ("5M", "50M") if "snapshot" in args.details else ():
         print(details.snapshot_against_copy(name, args.device))
-    if "callback" in args.details:
-        from benchmarks.overhead import callback  # only this needs Lightning
-
-        print(callback.against_wrapper())
+    for name in ("10-tensors", "1000-tensors") if "interfaces" in args.details else ():
+        print(interfaces.compare(name), flush=True)
+    if "calls" in args.details:
+        print(details.python_calls())
     if "launches" in args.details:
         print(launches.on_resnet50(args.device))
     for ranks in (1, 2, 4) if "host-memory" in args.details else ():

@@ -1,12 +1,14 @@
-"""The smaller measurements: a snapshot's copy, and a very long run."""
+"""The smaller measurements: a snapshot's copy, Python's calls, and a very long run."""
 
 import random
 import resource
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median_low
+from types import FrameType
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from autoguard import GuardedOptimizer
 from autoguard.act import memory
 from autoguard.act.snapshots import Snapshots
 from autoguard.act.state import TrainingState
-from benchmarks.overhead.models import MODELS
+from benchmarks.overhead.models import MODELS, VOCABULARY
 from benchmarks.overhead.timing import RATE, clock_for
 
 
@@ -53,6 +55,34 @@ def _fastest(jobs: dict[str, Callable[[], None]], device: str) -> dict[str, floa
             job()
             best[name] = min(best[name], clock() - started)
     return best
+
+
+def python_calls(steps: int = 200) -> str:
+    """Of the guard's own functions, in the median step."""
+    model = MODELS["50k"]()
+    optimizer = GuardedOptimizer(torch.optim.AdamW(model.parameters(), RATE, fused=True), model)
+    events: list[str] = []
+    in_all, while_idle = [], []
+
+    def note(frame: FrameType, event: str, function: object) -> None:
+        module = frame.f_globals.get("__name__", "")
+        if event == "c_return" and getattr(function, "__name__", "") == "tolist":
+            events.append("read")
+        elif event == "call" and module.startswith(("autoguard", "torch.optim")):
+            events.append("call" if module.startswith("autoguard") else "update")
+
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(torch.randint(VOCABULARY, (2, 4)))
+        events.clear()
+        sys.setprofile(note)
+        loss.backward()
+        optimizer.step(loss=loss)
+        sys.setprofile(None)
+        in_all.append(events.count("call"))
+        while_idle.append(events[events.index("read") : events.index("update")].count("call"))
+    optimizer.close()
+    return f"{median_low(in_all)} Python calls, {median_low(while_idle)} between read and update"
 
 
 class _Idler:

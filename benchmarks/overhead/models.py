@@ -40,6 +40,17 @@ class TinyTensors(nn.Module):
         return (total - ids.roll(1, 0).unsqueeze(-1) / VOCABULARY).square().mean()
 
 
+class TenTensors(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(VOCABULARY, 96), nn.Linear(96, VOCABULARY, False)
+        self.layers = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(96, 96), nn.GELU())))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits = self.head(self.layers(self.embedding(ids)))
+        return F.cross_entropy(logits.flatten(0, 1), ids.roll(1, 0).flatten())
+
+
 class Bottleneck(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
@@ -73,6 +84,7 @@ def resnet50(width: int = 64) -> nn.Module:
 VOCABULARY = 256  # the ids that a batch holds; every table is at least this large
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "50k": partial(Transformer, 768, 32, 2),
+    "10-tensors": TenTensors,
     "1000-tensors": TinyTensors,
     "5M": partial(Transformer, 1024, 256, 6),
     "50M": partial(Transformer, 8192, 768, 6),

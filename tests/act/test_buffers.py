@@ -31,9 +31,9 @@ def test_only_spoiled_leaves_sound_buffers_and_masks_alone():
     assert (module.sound, module.spoiled) == (1, 0) and torch.equal(module.mask, mask)
 
 
-def test_a_large_buffer_is_copied_only_once_it_has_changed():
-    module, buffers = watch(**{name: torch.zeros(ALWAYS_COPIED + 1) for name in ("table", "bank")})
-    module.bank.data += 1
+def test_a_large_buffer_is_copied_only_if_it_moves():
+    _, buffers = watch(**{name: torch.zeros(ALWAYS_COPIED + 1) for name in ("table", "bank")})
+    buffers.moving = {buffers.slots[1]}
     buffers.save()
     assert [name for name, _ in buffers.named()] == ["bank"]
 

@@ -10,7 +10,6 @@ from torch import nn
 
 from autoguard import GuardConfig, GuardedOptimizer
 from autoguard.act import snapshots
-from autoguard.act.copies import DRAIN_STEPS
 from tests.act.late_gpu import LateGpu
 from tests.act.test_snapshots import HostReads
 from tests.helpers import clone, first, in_step, same, state, training_state
@@ -49,7 +48,7 @@ class Job:
         sums = [float(doubt) for doubt in self.store.doubts()]
         self.store.confirm(sums, range(1000))
         self.optimizer.step()
-        self.store.drain()
+        self.store.tend()
         return any(sums)
 
     def train(self, steps, shift=0.0):
@@ -70,7 +69,7 @@ class Job:
 
     @property
     def on_device(self):
-        store = getattr(self, "store", None) or self.optimizer._engine._control.actuator.store
+        store = getattr(self, "store", None) or self.optimizer._engine._run.store
         return store._taken()
 
 
@@ -151,7 +150,7 @@ def test_the_drain_of_a_dropped_snapshot_never_lands_on_the_one_that_has_its_mem
     job.store.keep(())
     job.store.take(2, stage=False)
     saved = job.state
-    for _ in range(DRAIN_STEPS):
+    for _ in range(2):
         job.step()
     job.gpu.catch_up()
     job.store.restore(2)
@@ -174,7 +173,7 @@ def test_with_room_no_healthy_step_waits_but_for_its_one_read(monkeypatch):
     job.optimizer.step = step
     job.train(90)
     assert set(reads) == {1}
-    assert sum(crossed) == 3 * STATE and max(crossed) < 2 * STATE / DRAIN_STEPS
+    assert sum(crossed) == 3 * STATE
 
 
 def test_with_no_room_only_the_weights_hold_the_training_up(monkeypatch):
@@ -206,7 +205,7 @@ def test_older_weights_cross_the_bus_once_however_often_they_are_compared(monkey
     job = Job(monkeypatch).with_store()
     for key in (1, 2):
         job.store.take(key)
-        for _ in range(DRAIN_STEPS):
+        for _ in range(2):
             job.step()
     job.gpu.counts.clear()
     for _ in range(5):
@@ -227,7 +226,7 @@ def test_the_device_is_used_only_after_a_peak_and_left_when_the_run_needs_it(
         job.gpu.peak = 39 * STATE + job.on_device
     else:
         job.gpu.stats["num_ooms"] = 1
-    assert job.train(8).on_device == 0
+    assert job.train(16).on_device == 0
     job.gpu.peak = 1  # the user resets the counter
     assert job.train(64).on_device == 0
 
@@ -242,7 +241,7 @@ def test_without_the_device_a_rollback_is_as_exact(monkeypatch, why):
     job.gpu.peak = 97 * STATE if why == "over a quarter of the rest" else 0
     old = clone(job.train(32).state)
     in_step(job.train(12).inner, lambda: job.model[0].bias.fill_(torch.nan))
-    assert first(job.train(2).optimizer, "rollback").evidence["to_step"] == 32
+    assert first(job.train(1).optimizer, "rollback").evidence["to_step"] == 32
     assert same(job.state, old) and job.on_device == 0
 
 

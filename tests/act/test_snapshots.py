@@ -166,7 +166,7 @@ def guarded(snapshots=None, **config):
 def test_a_small_budget_keeps_fewer_snapshots_and_still_rolls_back(snapshots):
     model, optimizer = guarded(snapshots)
     train(model, optimizer, range(150))
-    assert optimizer._engine._control.actuator.store.nbytes <= snapshots * SNAPSHOT
+    assert optimizer._engine._run.store.nbytes <= snapshots * SNAPSHOT
     assert first(optimizer, "warn").reason == "snapshot_memory"
     spoil(model)
     train(model, optimizer, range(150, 152))
@@ -192,9 +192,9 @@ def test_the_slots_are_reused_once_they_are_filled(monkeypatch):
     train(model, optimizer, range(80))
     allocations = []
     monkeypatch.setattr(memory, "on_host", lambda *size: allocations.append(size))
-    keys = optimizer._engine._control.policy.history.keys()
+    keys = optimizer._engine._run.policy.history.keys()
     train(model, optimizer, range(80, 200))
-    assert optimizer._engine._control.policy.history.keys() != keys
+    assert optimizer._engine._run.policy.history.keys() != keys
     assert not allocations
 
 

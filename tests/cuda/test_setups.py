@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autoguard import GuardedOptimizer
-from autoguard.engine import startup
+from autoguard.engine import support
 
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
@@ -68,7 +68,7 @@ def test_an_lstm_that_moves_its_weights_in_a_comparison_gets_the_live_ones_back(
 @on_both
 def test_an_lstm_with_dropout_of_its_own_is_never_evaluated_again(device, monkeypatch, caplog):
     if device == "cpu":
-        monkeypatch.setattr(startup, "_runs_on_cudnn", lambda _: True)
+        monkeypatch.setattr(support, "_runs_on_cudnn", lambda _: True)
     assert_unchanged(lambda: Recurrent(num_layers=2, dropout=0.1).to(device), device, False)
     assert "the dropout inside an RNN cannot be repeated" in caplog.text
 

@@ -66,7 +66,7 @@ class Run:
 
     @property
     def store(self):
-        return self.optimizer._engine._control.actuator.store
+        return self.optimizer._engine._run.store
 
     @property
     def rollbacks(self):
@@ -172,7 +172,7 @@ def test_a_run_may_grow_all_at_once_and_the_snapshots_then_leave(placement):
     torch.empty(growth, dtype=torch.uint8, device=DEVICE)
     with pytest.raises(torch.cuda.OutOfMemoryError):  # as a search for the batch size does
         torch.empty(2 * limit, dtype=torch.uint8, device=DEVICE)
-    assert run.train(10).store._taken() == 0
+    assert run.train(16).store._taken() == 0
     assert_rolls_back_exactly(run)
 
 

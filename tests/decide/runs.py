@@ -80,7 +80,14 @@ def too_fast(above):
 
 
 def edit(step):
-    return lambda run, seen: run.policy.note_edit() if run.step == step else None
+    """One that moves the loss."""
+
+    def write(run, seen):
+        if run.step == step:
+            run.policy.note_edit()
+            return replace(seen, loss=seen.loss + 1)
+
+    return write
 
 
 def far_move(step):

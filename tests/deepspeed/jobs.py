@@ -84,6 +84,10 @@ class Job:
             self.engine.step()
         return self
 
+    def spoil(self, value):
+        for share in self.guard._zero.originals:
+            share.data.fill_(value)
+
     def at_rate(self, rate, steps=1):
         groups = self.engine.optimizer.param_groups
         usual = groups[0]["lr"]

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged
 from tests.deepspeed.jobs import Job, Net, assert_same, batch, load_deepspeed, needs_deepspeed
 from tests.distributed.launch import gather, on_ranks
+from tests.helpers import in_step
 
 pytestmark = needs_deepspeed
 KINDS = [(stage, precision) for stage in (1, 2, 3) for precision in ("fp32", "bf16", "fp16")]
@@ -37,8 +38,10 @@ def test_a_run_from_health_through_each_remedy_to_a_resume(stage, precision, tmp
 
     job = Job(stage, precision).train(32)
     old = job.state
-    job.train(12).at_rate(torch.inf).train(1)
-    assert job.actions[0] == "rollback" and job.guard.decisions[0].evidence["to_step"] <= 44
+    assert job.train(12).at_rate(torch.inf).actions == ["skip"]
+    in_step(job.engine.basic_optimizer, lambda: job.spoil(torch.nan))
+    job.train(1).guard.ensure_finite()
+    assert job.actions[1] == "rollback" and job.guard.decisions[1].evidence["to_step"] <= 44
     if precision != "fp16":  # whose overflows are no updates, so that its snapshot comes later
         assert_same(job.state, old)
 

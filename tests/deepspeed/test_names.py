@@ -21,7 +21,7 @@ def test_every_name_is_still_defined():
     used = re.findall(
         r"\b(?:zero|engine|_hp_mapping)\.(\w+)|param\.(_\w+)", Path(zero.__file__).read_text()
     )
-    names = {first or second for first, second in used} - {"startup"}
+    names = {first or second for first, second in used} - {"support"}
     names |= {*zero.PARAMETERS, *zero.PARAMETERS.values(), "ds_shape"}
     assert len(names) > 30
     defined = r"(?:def|class) {0}\b|\.{0}(?:: [^=\n]+)? = "

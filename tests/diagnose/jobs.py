@@ -83,7 +83,8 @@ class Inspected:
     def step(self, loss):
         inspector, ranks = self.inspector, Ranks()
         params = self.optimizer.param_groups[0]["params"]
-        suspect = not math.isfinite(inspector.screen(0.0))
+        inspector.pause()
+        suspect = not math.isfinite(inspector.screen_buffers(False))
         norm = math.hypot(*(p.grad.double().norm() for p in params if p.grad is not None))
         reading = SimpleNamespace(loss=loss.item(), own_loss=loss.item(), grad_norm=norm)
         reading.state_suspect, reading.screened_update, reading.scale = suspect, False, None
@@ -94,7 +95,7 @@ class Inspected:
             self.state.buffers.restore(only_spoiled=True)
         if math.isfinite(norm):
             self.optimizer.step()
-            inspector.after_update(0, params)
+            inspector.after_update(0, params, self.steps)
             self.state.buffers.save()
         else:
             self.faults.append(inspector.inspect(self.steps, reading, params, ranks, True))

@@ -47,7 +47,7 @@ def test_a_spoilt_buffer_is_named_in_its_own_step(mode, remedy):
 def test_masks_and_placeholders_are_no_fault(value, start):
     run = Inspected(mlp(Tracks(lambda _: torch.tensor(value), start))).train()
     assert not run.alerts
-    assert math.isfinite(run.inspector.screen(0.0))
+    assert math.isfinite(run.inspector.screen_buffers(True))
 
 
 def test_the_buffer_screen_launches_a_handful_and_reads_nothing():
@@ -57,9 +57,8 @@ def test_the_buffer_screen_launches_a_handful_and_reads_nothing():
             return func(*args, **(kwargs or {}))
 
     launched, run = [], Inspected(mlp(*(nn.BatchNorm1d(8) for _ in range(20))))
-    run.inspector.screen(0.0)  # the first one looks the buffers up
     with Count():
-        screen = run.inspector.screen(0.0)
+        screen = run.inspector.screen_buffers(True)
     assert screen == 0
     assert len(launched) <= 5
     assert not [name for name in launched if "scalar_dense" in name]

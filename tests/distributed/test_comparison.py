@@ -1,6 +1,7 @@
 """Comparisons, errors and full disks on several ranks: all act alike, and none is left waiting."""
 
 import math
+import os
 from functools import partial
 from unittest import mock
 
@@ -103,7 +104,8 @@ def test_the_vouched_state_is_lent_on_all_ranks(layout):
 
 
 @on_ranks(2)
-def test_an_error_of_the_guards_own_on_one_rank_makes_all_do_less():
+def test_an_error_of_the_guards_own_on_one_rank_is_logged_by_all():
+    del os.environ["AUTOGUARD_RAISE"]
     job = Job("ddp").train(2)
     with mock.patch.object(gradients, "own_norm", side_effect=TypeError) as broken:
         if not dist.get_rank():

@@ -69,7 +69,7 @@ def test_a_comparison_over_uneven_micro_batches():
 @on_ranks(2)
 def test_an_edit_on_one_rank_is_one_for_all(layout):
     job = Job(layout).train(30)
-    job.spoil_a_weight(0.75)
+    job.spoil_a_weight(3.0)
     edited = job.state()
     in_step(job.inner, partial(job.spoil_a_weight, math.nan))
     job.train(2)
@@ -95,6 +95,7 @@ def test_one_rank_alone_may_ask_for_a_distributed_state_before_training():
 
 @on_ranks(2)
 def test_a_check_that_fails_on_one_rank_fails_on_all():
+    del os.environ["AUTOGUARD_RAISE"]
     if dist.get_rank():
         checks.huge_parameter = lambda _: 1 / 0
     job = Job("ddp").train(3)

@@ -108,6 +108,7 @@ def test_replicas_keep_one_copy_between_them_and_get_their_own_bits_back():
     else:
         job.model[1].weight.data[0, 0, 0, 0] = 0.0
     store, old = store_for(job.model, job.optimizer), job.state()
+    store._state.buffers.moving = set(store._state.buffers.slots)
     differing = job.model[1].weight.nbytes + job.model.own.nbytes
     assert sum(gather(store.nbytes)) < 1.05 * job.nbytes + 3 * differing
     job.train()
@@ -186,7 +187,7 @@ def test_a_guard_under_ddp_shares_its_snapshots_and_rolls_back_exactly(damage):
         optimizer.step(loss=loss, recompute=batch_loss)
     assert_same(net.state_dict(), past[rollbacks[0].evidence["to_step"]])
     whole = 3 * sum(param.nbytes for param in net.parameters())
-    assert sum(gather(optimizer._engine._control.actuator.store.nbytes)) < 1.2 * 5 * whole
+    assert sum(gather(optimizer._engine._run.store.nbytes)) < 1.2 * 5 * whole
 
 
 class Traffic:
@@ -232,7 +233,7 @@ def test_a_snapshot_sends_next_to_nothing_and_adds_no_wait():
         train(60)  # three snapshots
     state = 3 * sum(param.nbytes for param in model.parameters())
     assert traffic.gathers == 0 and traffic.bytes < 0.01 * state
-    assert optimizer._engine._control.actuator.store.nbytes < 0.52 * 5 * state
+    assert optimizer._engine._run.store.nbytes < 0.52 * 5 * state
 
 
 @pytest.mark.parametrize("change", ["two errors that cancel", "a sign", "new state"])

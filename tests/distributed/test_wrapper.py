@@ -81,7 +81,7 @@ def test_a_healthy_step_takes_one_collective(layout):
 @on_ranks(2)
 def test_a_snapshot_holds_only_the_own_shard(layout):
     job = Job(layout).train(1)
-    store = job.optimizer._engine._control.actuator.store
+    store = job.optimizer._engine._run.store
     with Collectives() as collectives:
         store.release_spare()
         before = store.nbytes

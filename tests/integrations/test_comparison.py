@@ -287,7 +287,7 @@ def test_pruning_and_edits_in_a_plain_loop_need_no_call():
     train_with_recompute(model, optimizer, range(60, 75))
     spoil(model)
     train_with_recompute(model, optimizer, range(75, 77))
-    assert actions(optimizer)[:2] == [(30, "rebaseline"), (45, "rebaseline")]
+    assert [d.step for d in optimizer.decisions if d.action == "rollback"] == [75]
     assert model[0].weight_mask.sum() == 8 and model[3].weight.min() > 0.7
 
 

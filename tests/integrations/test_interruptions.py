@@ -1,6 +1,7 @@
 """Whatever breaks into a step leaves it whole."""
 
 import copy
+import faulthandler
 import math
 import random
 import signal
@@ -25,7 +26,7 @@ from autoguard.act.snapshots import Snapshots
 from autoguard.decide.policy import Policy
 from autoguard.diagnose.audit import Audit
 from autoguard.diagnose.inspector import Inspector
-from autoguard.measure.edits import Edits
+from autoguard.engine.edits import TrainedWeights
 from autoguard.measure.meter import Meter
 from autoguard.measure.movement import Movement
 from autoguard.record.recorder import Recorder
@@ -120,6 +121,7 @@ def test_interrupts_saves_and_resumes_at_random_points(seed):
                 optimizer.step(loss=loss, recompute=partial(loss_on, model, index))
             step(twin, twins, index)
             assert same(weights(model), weights(twin)), index
+        optimizer.close()
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert actions(optimizer) == actions(twins) and first(optimizer, "rollback")
     assert len(saves) > 10
@@ -243,7 +245,7 @@ def test_micro_batches_do_not_pile_up_on_an_accelerator(tmp_path):
             return index, torch.empty(4, device="meta")
 
         def on_train_batch_start(self, *_):
-            kept = guard._engine._control.monitor.inspector.batches
+            kept = guard._engine._run.inspector.batches
             counts.append(sum(each is not None for each in kept))
 
         def training_step(self, data):
@@ -278,13 +280,14 @@ def test_the_checkpoint_of_a_stop_is_whole_under_asynchronous_saving(tmp_path):
         (Snapshots, "reserve"),
         (Policy, "decide"),
         (Recorder, "measure"),
-        (Edits, "look"),
+        (TrainedWeights, "look"),
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
 def test_an_error_of_the_guards_own_never_ends_a_healthy_run(owner, name, monkeypatch, tmp_path):
     plain = Job(20, keep_history=False).run("wrapper", tmp_path, guarded=False)
-    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    monkeypatch.delenv("AUTOGUARD_RAISE")
+    monkeypatch.setattr(owner, name, lambda *_, **__: 1 / 0)
     job = Job(20, keep_history=False).run("wrapper", tmp_path)
     assert same(job.end, plain.end)
     (notice,) = job.guard.decisions
@@ -292,5 +295,23 @@ def test_an_error_of_the_guards_own_never_ends_a_healthy_run(owner, name, monkey
 
 
 def test_without_its_policy_the_guard_still_skips(monkeypatch, tmp_path):
+    monkeypatch.delenv("AUTOGUARD_RAISE")
     monkeypatch.setattr(Policy, "decide", lambda *_: 1 / 0)
     assert finite(Job(8, nan_inputs={5}).run("wrapper", tmp_path).end)
+
+
+@pytest.mark.parametrize("when", ["before the guard", "in the run"])
+def test_faulthandler_still_dumps(when, tmp_path):
+    with open(tmp_path / "dump", "w") as file, handling(signal.SIGUSR2, lambda *_: heard.append(1)):
+        (model, optimizer), heard = build(), []
+        train(model, optimizer, range(2 if when == "in the run" else 0))
+        faulthandler.register(signal.SIGUSR2, file, chain=True)
+        try:
+            for end in (partial(train, model, optimizer, range(20)), optimizer.close):
+                end()
+                size = (tmp_path / "dump").stat().st_size
+                signal.raise_signal(signal.SIGUSR2)
+                assert (tmp_path / "dump").stat().st_size > size
+        finally:
+            faulthandler.unregister(signal.SIGUSR2)
+    assert heard == [1, 1]

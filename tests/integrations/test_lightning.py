@@ -244,9 +244,7 @@ def test_an_exception_leaves_a_summary_and_no_trace_of_the_guard(tmp_path, log):
 def test_the_snapshots_go_when_the_fit_ends_and_the_callback_can_be_pickled(tmp_path):
     guard, stores = pickle.loads(pickle.dumps(AutoGuard())), []
     spy = callbacks.LambdaCallback(
-        on_train_epoch_end=lambda *_: stores.append(
-            weakref.ref(guard._engine._control.actuator.store)
-        )
+        on_train_epoch_end=lambda *_: stores.append(weakref.ref(guard._engine._run.store))
     )
     gc.disable()
     try:

@@ -210,9 +210,7 @@ def test_dropping_the_wrapper_writes_the_summary_and_frees_everything_at_once(en
     try:
         train(model, optimizer, range(3))
         engine = optimizer._engine
-        parts = [
-            weakref.ref(part) for part in (engine, engine._control.actuator.store, model[0].weight)
-        ]
+        parts = [weakref.ref(part) for part in (engine, engine._run.store, model[0].weight)]
         del engine
         model[0].weight.data.fill_(math.nan)
         try:

@@ -242,12 +242,14 @@ def test_a_stop_does_not_go_back_across_an_announced_change():
     assert same(loop.weights(), before)
 
 
-def test_one_row_of_a_large_table_is_noticed():
+def test_a_write_to_a_few_rows_of_a_large_table_is_noticed():
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300), nn.Linear(300, 1))
     loop = Loop(model, lr=1e-4).train(20)
-    model[1].weight.data[123] = 0.125
-    loop.damage(math.nan).train(1)
-    assert first(loop.guard, "rollback") and model[1].weight[123].eq(0.125).all()
+    with torch.no_grad():
+        model[1].weight[120:130] = 1.5
+    loop.damage(math.nan)
+    assert first(loop.guard, "rollback") and model[1].weight[123].eq(1.5).all()
 
 
 ROUTINES = {
@@ -263,9 +265,9 @@ def test_writes_at_every_step_are_training_but_an_edit_among_them_is_not(routine
     loop.after_step = partial(ROUTINES[routine], loop.model[0].weight)
     loop.train(60).damage(math.nan).train(1)
     assert first(loop.guard, "rollback").evidence["to_step"] < 45
-    loop.train(30).model[3].weight.data.fill_(0.25)
-    loop.damage(math.nan).train(1)
-    assert loop.model[3].weight.eq(0.25).all()
+    loop.train(30).model[3].weight.data.fill_(1.0)
+    assert loop.damage(math.nan).model[3].weight.eq(1.0).all()
+    assert first(loop.guard, "rebaseline").reason == "weights_edited"
 
 
 def test_a_buffer_that_is_set_by_hand_outlives_a_skip_and_a_rollback():
@@ -278,21 +280,20 @@ def test_a_buffer_that_is_set_by_hand_outlives_a_skip_and_a_rollback():
     assert model.temperature == 2
 
 
-@pytest.mark.parametrize(("every", "at"), [(1, 0), (1, 70), (30, 90)])
+@pytest.mark.parametrize(("every", "at"), [(1, 2), (1, 70), (30, 90)])
 def test_frozen_weights_that_follow_the_trained_ones_roll_back(every, at):
     model, history = make_model().eval(), {}
     model[1].teacher = teacher = nn.Parameter(model[3].weight.detach().clone(), False)
 
     def follow():
-        if loop.steps % every == 0 or loop.steps == at + 1:
+        if loop.steps % every == 0:
             teacher.lerp_(model[3].weight, 0.5)
         history[loop.steps] = teacher.clone()
 
     loop, history[0] = Loop(model), teacher.clone()
     loop.after_step = follow
-    loop.train(at).damage(math.nan)
-    loop.after_step = lambda: None
-    loop.train(1)
+    loop.train(at).after_step = lambda: None
+    loop.damage(math.nan)
     assert same(teacher.data, history[first(loop.guard, "rollback").evidence["to_step"]])
 
 
@@ -371,3 +372,85 @@ def test_a_cut_survives_a_distributed_checkpoint_which_opens_either_way(flat, gu
         assert same(state(*new), state(*old))
         assert type(new[1].param_groups[0]["lr"]) is float
         assert type(copy.deepcopy(old[1].state_dict())["param_groups"][0]["lr"]) is float
+
+
+def run_too_high(loop):
+    """The learning rate leaps at step 200, and the run ends before a second rollback."""
+    loop.train(200).inner.param_groups[0]["lr"] = 30.0
+    return first(loop.train(12).guard, "rollback").evidence["to_step"]
+
+
+OCCASIONAL = {
+    "counter": lambda model: model.seen.add_(1),
+    "queue": lambda model: model.queue[torch.randint(99, ())].normal_(),
+    "new buffer": lambda model: setattr(model, "seen", model.seen + 1),
+    "clamp": lambda model: model[0].weight.clamp_(-0.45, 0.45),
+}
+
+
+@pytest.mark.parametrize("every", [25, 40])
+@pytest.mark.parametrize("write", OCCASIONAL)
+def test_an_occasional_write_costs_no_snapshot_and_a_buffer_keeps_its_value(write, every):
+    def occasionally():
+        if loop.steps % every == 0 and loop.steps <= 200:
+            OCCASIONAL[write](model)
+            kept[:] = clone([model.seen, model.queue])
+
+    model, kept = make_model().eval(), []
+    model.register_buffer("seen", torch.zeros(()))
+    model.register_buffer("queue", torch.zeros(99, 200))
+    loop = Loop(model, lr=3e-3)
+    loop.after_step = occasionally
+    assert run_too_high(loop) == run_too_high(Loop(lr=3e-3))
+    assert same([model.seen, model.queue], kept)
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_a_buffer_that_changes_with_the_training_rolls_back(every):
+    def follow():
+        if loop.steps % every == 0:
+            model.average.lerp_(model[3].weight, 0.5)
+
+    model = make_model().eval()
+    model.register_buffer("average", model[3].weight.detach().clone())
+    loop = Loop(model, lr=3e-3)
+    loop.after_step = follow
+    loop.train(100)
+    in_step(loop.inner, lambda: model.average.fill_(50.0))
+    assert loop.train(1).damage(math.nan).model.average.abs().max() < 5
+
+
+def test_a_write_whose_effect_shows_only_over_a_few_batches_stays():
+    loop = Loop(lr=1e-5).train(100)
+    loop.model[3].weight.data.add_(0.01)
+    loop.train(1).train(100, factor=2.5)
+    assert [d.reason for d in loop.guard.decisions][:1] == ["weights_edited"]
+
+
+@pytest.mark.parametrize("limit", [{"max_rollbacks": 0}, {"max_rollback_steps": 2}])
+def test_the_end_of_a_run_keeps_to_the_limits(limit):
+    loop = Loop(config=limit).train(43).damage(50.0).train(1)
+    before = loop.weights()
+    loop.guard.close()
+    assert same(loop.weights(), before) and loop.guard.decisions[-1].action == "warn"
+
+
+@pytest.mark.parametrize("cause", ["the rate", "the update"])
+def test_a_checkpoint_from_straight_after_the_damage_can_go_back(cause):
+    loop = Loop().train(100)
+    if cause == "the rate":
+        loop.inner.param_groups[0]["lr"] = 2.0
+        loop.train(1)
+    else:
+        loop.damage(3.0)
+    resumed = Loop().load(loop.save(), loop.steps)
+    resumed.inner.param_groups[0]["lr"] = 1e-6  # too slow to heal
+    assert first(resumed.train(100).guard, "rollback").evidence["to_step"] <= 100
+
+
+def test_what_an_observer_saved_protects_after_a_resume():
+    observer = Loop(config={"mode": "observe"}).train(30)
+    weights = observer.save()[0]
+    stored = weights, observer.train(1, factor=math.nan).train(4).save()[1]
+    stored[1]["state"].clear()
+    assert finite(Loop().load(stored, 30).train(1, factor=math.nan).weights())

@@ -87,7 +87,7 @@ def test_a_snapshot_holds_both_updates_of_its_step():
     pair = Pair().train(50)
     in_step(pair.inner[1], partial(spoil, pair.model))
     pair.train(3)
-    assert same(pair.history[52], pair.history[first(pair.guard, "rollback").evidence["to_step"]])
+    assert same(pair.history[51], pair.history[first(pair.guard, "rollback").evidence["to_step"]])
 
 
 @pytest.mark.parametrize("layer", [0, 3])

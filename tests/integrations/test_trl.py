@@ -70,7 +70,7 @@ def test_a_spoilt_adapter_is_rolled_back_from_snapshots_of_the_adapters_alone(tm
     guard, sizes = AutoGuardCallback(), []
 
     def spoil(model):
-        sizes.append(guard._engine._control.actuator.store.nbytes)
+        sizes.append(guard._engine._run.store.nbytes)
         next(param for param in model.parameters() if param.requires_grad).data.fill_(math.nan)
 
     trainer = build(tmp_path, guard, At(3, spoil), steps=8)

@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn, optim
 
-from autoguard.measure.fingerprint import Fingerprint
 from autoguard.measure.movement import Movement
 
 
@@ -10,14 +9,12 @@ def watch(*groups, optimizer=optim.Adam):
     """Returns a function that adds to every weight, and gives each group's move."""
     groups = [[nn.Parameter(values) for values in group] for group in groups]
     weights, movement = [weight for group in groups for weight in group], Movement()
-    fingerprint = Fingerprint(weights.copy)
-    movement.scan([optimizer([{"params": each} for each in groups])], weights, fingerprint.last)
+    movement.scan([optimizer([{"params": each} for each in groups])], weights)
 
     def move(by):
         for weight in weights:
             weight.data += by
-        fingerprint.take()
-        return [float(each) for each in movement.measure(fingerprint.last)]
+        return [float(each) for each in movement.measure()]
 
     return move
 

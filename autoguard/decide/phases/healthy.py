@@ -1,5 +1,6 @@
 """The healthy phase changes nothing. It watches for a high loss, and for too large updates."""
 
+import math
 from dataclasses import dataclass
 
 from autoguard import thresholds as t
@@ -28,12 +29,17 @@ class Healthy:
         relapsed = step - self.released_at < t.RELAPSE * self.last_hold
         return 2 * self.last_hold if relapsed else t.CLIP_HOLD
 
-    def check_loss(self, step: StepContext) -> list[Action]:
+    def high_loss(self, step: StepContext) -> float:
+        """The level above which the loss counts as high."""
         progress = step.run.progress
-        if progress.best is None or not step.recent.losses:
-            return []
-        allowed = max(progress.margin(step.untrained_loss), t.TOLERANCE * self.tolerated_loss_rise)
-        return [Investigate()] if step.recent.latest - progress.best.loss > allowed else []
+        if progress.best is None:
+            return math.inf
+        margin = progress.margin(step.untrained_loss)
+        return progress.best.loss + max(margin, t.TOLERANCE * self.tolerated_loss_rise)
+
+    def check_loss(self, step: StepContext) -> list[Action]:
+        is_high = step.recent.losses and step.recent.latest > self.high_loss(step)
+        return [Investigate()] if is_high else []
 
     def note_block(self, step: StepContext, is_suspect: bool) -> None:
         run, progress, updates = step.run, step.run.progress, step.run.budgets.updates

@@ -15,6 +15,7 @@ from autoguard.decide.actions import (
 )
 from autoguard.decide.context import LIVE, StepContext
 from autoguard.decide.loss_check import can_loss_judge
+from autoguard.decide.snapshot_history import Snapshot
 from autoguard.predict.progress import Block
 from autoguard.predict.stats import median
 from autoguard.record.text import number
@@ -55,16 +56,19 @@ class Suspect:
         old = run.history.best()
         if old is not None and (losses := step.losses_on(LIVE, old.key)):
             self._note_gap(losses[LIVE] - losses[old.key])
-            return self._judge_by_comparison(step, best, margin, rise)
+            return self._judge_by_comparison(step, best, old, margin, rise)
         self._note_gap(rise)
         return self._judge_by_loss_alone(step, best, margin)
 
     def _judge_by_comparison(
-        self, step: StepContext, best: Block, margin: float, rise: float
+        self, step: StepContext, best: Block, old: Snapshot, margin: float, rise: float
     ) -> list[Action]:
         if len(self.gaps) < _looks() // 2:
             return []
         if min(self._latest_gap, fmean(self.gaps)) < t.DATA * min(margin, rise):
+            if old.is_loaded and self.since - old.step <= t.FEW:
+                why = "it was as high from the resume on, so the data or the loaded weights differ"
+                return [self._accept(step, best, "unexplained", why)]
             return [self._accept(step, best, "data_changed", "older weights do as badly")]
         if self._latest_gap <= margin:
             return []

@@ -21,7 +21,7 @@ class Trial:
         ends: The same, at its verdict.
         lr_cap: The rates before it.
         ahead: As far as is known, the remedy is the better of the two.
-        edited: The replaced state holds an edit that no snapshot does.
+        edit_size: Of an edit that the replaced state holds, and no snapshot does.
         is_deeper_cut: What it replaced was a cut too, and was going well.
         is_resumed: It began before a resume, which keeps no record of how the replaced run learnt.
         at_risk: The clips before it.
@@ -32,7 +32,7 @@ class Trial:
     ends: int
     lr_cap: LRCap
     ahead: bool
-    edited: bool = False
+    edit_size: float = 0.0
     is_deeper_cut: bool = False
     is_resumed: bool = False
     at_risk: dict[int, AtRisk] = field(default_factory=dict)
