@@ -80,6 +80,7 @@ TIGHTER = 0.7  # of the limit; a smaller change is not worth a decision
 # The user's writes to the weights.
 ROUTINE_WRITES = 3  # harmless ones that are remembered; one fewer make a routine
 LARGER_WRITE = 2.0  # a factor by which such a write may exceed the usual one, or the update
+NEW_STAGE = 2.0  # a factor in one step; a schedule moves the learning rate by less
 
 # Snapshots and budgets.
 SLOTS = 5  # the first, the best, the newest trusted, one on probation, and one between

@@ -63,6 +63,16 @@ def uncompiled() -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def set_compiler(callback: Any) -> Any:
+    """What compiles the functions that are called from now on, or None. Returns the last one."""
+    return torch._C._dynamo.eval_frame.set_eval_frame(callback)
+
+
+def constant_operand(node: Any) -> Tensor | float:
+    """Of the autograd node of a product or a quotient, of which one operand needs no gradient."""
+    return node._saved_other if node.next_functions[0][0] else node._saved_self
+
+
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s that are in force, the innermost last."""
     return torch.overrides._get_current_function_mode_stack()

@@ -196,9 +196,9 @@ def mark_streams(state: TrainingState) -> Callable[[], Any]:
     """Returns the call that sets torch's random streams back to where they are now."""
     calls = [partial(torch.set_rng_state, torch.get_rng_state())]
     devices = {weight.device for weight in state.weights}
-    # Under FSDP's offload the weights lie on the host, but the forward pass runs on the GPU.
+    # Under FSDP's offload, or DataParallel, a forward pass runs where no weight lies.
     if torch.cuda.is_initialized():
-        devices.add(torch.device("cuda", torch.cuda.current_device()))
+        devices |= {torch.device("cuda", index) for index in range(torch.cuda.device_count())}
     for device in devices:
         backend: Any = getattr(torch, device.type, None)
         if hasattr(backend, "get_rng_state"):

@@ -4,7 +4,7 @@ A CPU goes the same way as a GPU, with torch's idle streams and no memory to spa
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -44,7 +44,9 @@ class Device:
         if self._side is None:
             self._side = self.backend.Stream(self.device)
         self._side.wait_stream(self._training)
-        with self.backend.stream(self._side):
+        # Leaving a stream's block would otherwise make a context on the current device.
+        on_own = torch.cuda.device(self.device) if self.is_apart else nullcontext()
+        with on_own, self.backend.stream(self._side):
             self.copy(targets, sources, late=True)
         return self.mark(self._side)
 

@@ -88,6 +88,7 @@ class _Block(mmap.mmap):
     """
 
     pinned: tuple[int, int, torch.device] | None = None  # by which process, where, for which GPU
+    pin_has_failed = False  # for any block of this process
 
     def pin(self, address: int, device: torch.device) -> None:
         """Only with pinned memory does a copy from a GPU run at the speed of the bus."""
@@ -95,8 +96,9 @@ class _Block(mmap.mmap):
             if int(torch.cuda.cudart().cudaHostRegister(address, len(self), 1)) == 0:  # any GPU
                 self.pinned = os.getpid(), address, device
             else:
-                with suppress(RuntimeError):  # CUDA reports the failure again at the next launch
-                    torch.zeros(1, device=device)
+                _Block.pin_has_failed = True
+                with suppress(RuntimeError):  # CUDA reports the failure again at the next kernel
+                    torch.empty(1, device=device).add_(1)
 
     def __del__(self) -> None:
         if self.pinned and not sys.is_finalizing() and self.pinned[0] == os.getpid():
@@ -124,6 +126,10 @@ def on_host(nbytes: int, pinned_for: torch.device | None = None) -> Tensor:
     if nbytes and pinned_for is not None and pinned_for.type == "cuda":
         block.pin(raw.data_ptr(), pinned_for)
     return raw[:nbytes]
+
+
+def pinning_works() -> bool:
+    return not _Block.pin_has_failed
 
 
 def span(likes: Iterable[Tensor]) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from autoguard import upstream
-from autoguard.act import replicas
+from autoguard.act import memory, replicas
 from autoguard.act.copies import Copier, Copy
 from autoguard.act.device import Device
 from autoguard.act.interrupts import see_through
@@ -265,6 +265,8 @@ class Snapshots:
             }.get(self.placement if fits else "", "in pinned host memory")
             if not fits and self.placement != "cpu":
                 where += f" ({device} has no room to spare)"
+            if not memory.pinning_works():
+                where = where.replace("pinned host memory", "host memory that could not be pinned")
         if self._ranks.size > 1:
             where += f" on each of {self._ranks.size} ranks"
         count = min(slots, self.budget // max(self._size, 1))

@@ -28,9 +28,11 @@ class Partitions(Optimizer):
     """Stands for an optimizer that holds master weights, each rank a share, and feeds the model.
 
     Attributes:
+        inner: The optimizer that really steps.
         originals: The model's parameter for each share. A share has its `whole_shape`.
     """
 
+    inner: Any
     originals: dict[Tensor, Tensor]
 
     def spread(self) -> None:

@@ -26,6 +26,12 @@ def add_run(subparsers: Any) -> None:
         help="a setting of GuardConfig, such as max_rollbacks=4; may be repeated",
     )
     parser.add_argument("--config", type=Path, metavar="FILE", help="a JSON object of settings")
+    parser.add_argument(
+        "--alert",
+        metavar="COMMAND",
+        help="a shell command to run for each rollback, learning rate cut or stop; it gets the "
+        "decision as JSON on its standard input",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=_run, refuse=parser.error)
 
@@ -46,7 +52,7 @@ def _run(args: argparse.Namespace) -> int:
     except ValidationError as error:
         problems = (": ".join(map(str, (*each["loc"], each["msg"]))) for each in error.errors())
         args.refuse("; ".join(problems).replace("Value error, ", ""))
-    become(command, config.model_dump(exclude_defaults=True), args.log)
+    become(command, config.model_dump(exclude_defaults=True), args.log, args.alert)
 
 
 def _setting(text: str) -> tuple[str, str | None]:

@@ -16,6 +16,7 @@ class Bounds:
     """Attributes:
     steps: For how many steps they hold. The next one ends a block, or deals with a snapshot.
     grad_norm: The largest that is no spike.
+    loss: The largest that is no jump.
     high_loss: Above this, a loss counts as high.
     high_losses: How many of those may come before their median could be high.
     rates: The highest learning rate of each group.
@@ -24,6 +25,7 @@ class Bounds:
 
     steps: int
     grad_norm: float
+    loss: float
     high_loss: float
     high_losses: int
     rates: list[float]
@@ -45,8 +47,8 @@ def bounds_after(step: StepContext, phases: Phases) -> Bounds | None:
     steps = min(_steps_until_due(run), t.BLOCK - recent.age % t.BLOCK)
     if (high_losses := t.FEW // 2 - 1 - already_high) < 0 or steps <= 0:
         return None
-    largest_norm = t.LEAST_SPIKE * recent.peak
-    return Bounds(steps, largest_norm, high, high_losses, _rates(step), run.routine_write)
+    norm, loss = t.LEAST_SPIKE * recent.peak, phases.healthy.jumped_loss(step)
+    return Bounds(steps, norm, loss, high, high_losses, _rates(step), run.routine_write)
 
 
 def _steps_until_due(run: RunState) -> int:

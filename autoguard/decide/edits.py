@@ -1,6 +1,6 @@
-"""The user's writes to the trained weights. One that moves the loss begins a new history.
+"""What the user changes between steps. A change that moves the loss begins a new history.
 
-Any other is a part of the training, as a clamp is, and costs no snapshot.
+Any other write to the weights is a part of the training, as a clamp is, and costs no snapshot.
 """
 
 import math
@@ -33,6 +33,30 @@ def judge(planner: Planner) -> None:
     else:
         _note_harmless(planner, size)
         run.last_write = planner.step.seen.step, before
+
+
+def notice_new_stage(planner: Planner) -> None:
+    """The loss has jumped, and the learning rate leaps or drops on the same step.
+
+    No update has been made at the new rate yet, so the script has changed the task too. That cannot
+    be told from a log, whose rows may lie many steps apart, nor across a resume.
+    """
+    step, run = planner.step, planner.run
+    old, new = run.lr_cap.scheduled, max(step.seen.rates, default=0.0)
+    leaps, drops = new > t.NEW_STAGE * old, old > t.NEW_STAGE * new
+    if not (step.evaluator and step.seen.rates and (leaps or drops)) or run.lr_cap.resumed:
+        return
+    loss, jumped = step.seen.loss or 0.0, planner.phases.healthy.jumped_loss(step)
+    was_calm = max(step.recent.losses[-2:], default=math.inf) < jumped
+    # Someone may lower the rate in answer to a high loss, but nobody raises it for that.
+    is_deliberate = was_calm or (leaps and old <= t.LR_RISE * run.progress.proven_rate)
+    if is_deliberate and loss > jumped and step.recent.spans(loss) <= t.ABSURD:
+        message = (
+            f"the learning rate changed along with the loss, so a new stage has begun; "
+            f"took a loss of {number(loss)} as normal"
+        )
+        planner.log("rebaseline", Finding("new_stage", message), notice=True)
+        run.expects_change = True
 
 
 def explain_high_loss(planner: Planner) -> None:

@@ -82,6 +82,11 @@ class LRCap:
         for group, rate in zip(self.groups, rates, strict=True):
             group.cap, group.peak = rate if rate > 0 else max(rates), group.scheduled
 
+    def adopt_cap(self, index: int, rate: float) -> None:
+        """At a resume of which only that is known: this group was cut to this rate."""
+        self.groups += [Group() for _ in range(index + 1 - len(self.groups))]
+        self.groups[index] = Group(rate, cap=rate, peak=rate, top=rate)
+
     def double(self) -> None:
         for group in self.groups:
             group.cap = group.cap and 2 * group.cap

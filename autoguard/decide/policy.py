@@ -66,6 +66,7 @@ class Policy:
             step.kind = Step.NON_FINITE
             planner.skip(Finding("non_finite_lr", "the learning rate was not finite"))
             return self._as_mode_allows(planner)
+        edits.notice_new_stage(planner)
         self.run.lr_cap.follow(seen.rates, seen.has_scheduler)
         try:
             if not self.run.dead or seen.is_finite:
@@ -205,6 +206,11 @@ class Policy:
             rollback.undo_at_end(planner, better)
         return self._as_mode_allows(planner)
 
+    def give_up_trial(self, step: int, touched: bool) -> Plan:
+        planner = self._between_steps(step)
+        rollback.cut_trial_short(planner, restore=not touched)
+        return self._as_mode_allows(planner)
+
     def best_known_snapshot(self) -> Snapshot | None:
         """One that is better than the live state just now. It changes nothing."""
         if (trial := self.phases.trial) and not trial.ahead:
@@ -214,8 +220,8 @@ class Policy:
     def worth_carrying(self, sudden_update: bool = False) -> Snapshot | None:
         """In an incident, or at the first sign of one, the snapshot that a resume may need."""
         step, progress = self._last.step, self.run.progress
-        loss, high = step.seen.loss or 0.0, self.phases.healthy.high_loss(step)
-        is_high = progress.best is not None and loss - high > high - progress.best.loss
+        loss = step.seen.loss or 0.0
+        is_high = loss > self.phases.healthy.jumped_loss(step)
         is_absurd = step.kind is Step.ABSURD or loss > t.ABSURD * abs(step.recent.first or math.inf)
         rate_has_leapt = t.CUT * self.run.lr_cap.rate > progress.proven_rate > 0
         troubled = is_high or is_absurd or rate_has_leapt or sudden_update or self.phases.suspect

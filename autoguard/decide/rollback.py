@@ -3,12 +3,14 @@
 Unless the fault is plain it is a trial, and what it replaced comes back if it does not clearly win.
 """
 
+import math
 from copy import deepcopy
 from dataclasses import replace
 
 from autoguard import thresholds as t
 from autoguard.decide import cut, messages
 from autoguard.decide.actions import Finding
+from autoguard.decide.context import StepContext
 from autoguard.decide.phases.at_risk import AtRisk
 from autoguard.decide.phases.trial import Trial
 from autoguard.decide.planner import Planner
@@ -221,6 +223,9 @@ def _go_back(
     if rates and budgets.cuts > config.max_lr_cuts - 1:
         return finding.adding(", and the rate cuts are spent", "cut_budget")
     discarded = budgets.updates - target.updates
+    if not ahead and shortest != 0 and _could_end_worse(step, target):
+        unknown = ", but the guard cannot tell if enough steps are left to try a lower rate"
+        return finding.adding(unknown, "too_late")
     if shortest is not None:
         longest = min(t.LONGEST_TRIAL, config.max_rollback_steps)  # losing it discards as many
         length = shortest and min(max(discarded, shortest), longest)
@@ -246,6 +251,14 @@ def _go_back(
         cooldown.is_guess = target.updates <= t.HISTORY and not target.progress.is_steady
     planner.restore(target)
     return None
+
+
+def _could_end_worse(step: StepContext, target: Snapshot) -> bool:
+    """The run may end at any step, unseen, and the live weights are the better ones for now."""
+    then = target.recents.get(step.seen.optimizer)
+    older_loss = then.level if then and then.losses else step.untrained_loss
+    is_open_ended = step.seen.may_end_unseen and step.seen.remaining == math.inf
+    return is_open_ended and step.recent.latest < older_loss - step.recent.noise
 
 
 def _open_trial(planner: Planner, target: Snapshot, length: int, ahead: bool) -> bool:

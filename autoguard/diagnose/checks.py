@@ -303,4 +303,4 @@ class ClearingCheck:
 def _largest(tensors: list[Tensor]) -> list[Tensor]:
     """Unlike a 2-norm, this is finite for any finite values."""
     with torch.no_grad():
-        return list(upstream.foreach_norm(tensors, math.inf))
+        return gradients.norm_of_each(tensors, math.inf)

@@ -5,7 +5,6 @@ it, with its `step`, its count of `updates`, and a checksum of the `live` weight
 """
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -33,6 +32,7 @@ class Saved(BaseModel):
         tally: The run's name, and its counts of steps and decisions.
         thinner: Which steps' metrics are being logged.
         usable_scale: The loss scale that last worked.
+        rates: For each group that is cut, by its place: the saved rate and the scheduled one.
     """
 
     step: int
@@ -40,6 +40,7 @@ class Saved(BaseModel):
     tally: dict[str, Any]
     thinner: dict[str, int]
     usable_scale: float | None
+    rates: dict[str, list[float]] = {}
 
 
 def dump(run: Run, with_snapshot: bool = False) -> dict[str, Any]:
@@ -51,6 +52,7 @@ def dump(run: Run, with_snapshot: bool = False) -> dict[str, Any]:
     tally, thinner = asdict(run.recorder.tally), run.recorder.thinner.state_dict()
     scale = run.scale.usable
     saved = Saved(step=run.step, policy=policy, tally=tally, thinner=thinner, usable_scale=scale)
+    saved.rates = run.saved_rates
     # One string, so that tools which flatten, cast or shard a checkpoint's tree leave it whole.
     stored = {"version": VERSION, "state": json.dumps(dict(saved), separators=(",", ":"))}
     with run.boundary:
@@ -93,19 +95,9 @@ def load(stored: Any, config: GuardConfig) -> tuple[Saved, Policy, Tally]:
 
 
 class StatefulFloat(float):
-    """A number of a parameter group, which takes a cut through a distributed checkpoint.
-
-    That drops other keys beside the groups. A new key inside them is no cure: loading asks for
-    each key that the optimizer has now, so no checkpoint that was made without it would open.
-    """
+    """Version 3 kept its entry on such a number, in a distributed checkpoint. It is only read."""
 
     entry: dict[str, Any]
-
-    @classmethod
-    def hide(cls, entry: dict[str, Any], groups: Sequence[dict[str, Any]]) -> None:
-        for group in groups[:1]:
-            for key in [key for key, value in group.items() if isinstance(value, float)][:1]:
-                group[key] = cls(group[key], entry)
 
     @classmethod
     def take_from(cls, saved: dict[str, Any]) -> dict[str, Any] | None:

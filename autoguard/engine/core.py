@@ -1,12 +1,13 @@
 """One guard for one or more optimizers. An integration needs nothing but this class."""
 
 import atexit
+import math
 import os
 import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from autoguard.engine import (
     ending,
     fast_path,
     forward_errors,
+    saved_rates,
     slow_path,
     snapshots,
     support,
@@ -414,6 +416,20 @@ class Engine:
     def lift_cut(self) -> None:
         between_steps.ask(self._run, Policy.lift_cut)
 
+    def expect_no_close(self, remaining: float) -> None:
+        """Nobody will end the run. `remaining` is the least count of steps left, or infinity."""
+        self._run.may_end_unseen, self._run.remaining = True, remaining if self.alone else math.inf
+
+    def give_up_trial(self) -> None:
+        """Not collective. If nobody will end the run, what is saved or left must be the best."""
+        run, trial = self._run, self._run.policy.phases.trial
+        if run.may_end_unseen and trial and not trial.ahead and not run.busy and self.alone:
+            between_steps.ask(run, Policy.give_up_trial, snapshots.is_touched(run))
+
+    def note_other_loss(self) -> None:
+        """A model with another guard takes turns with this one, as in a GAN."""
+        self._run.policy.run.last_turns[-1] = self._run.step
+
     def settle(self) -> None:
         """At the end of a run: rolls back what is not finite, or is proven to be damaged."""
         run = self._run
@@ -441,10 +457,19 @@ class Engine:
         """Not collective. In an incident it carries the best snapshot."""
         return checkpoint.dump(self._run, with_snapshot)
 
+    def saving(self) -> AbstractContextManager[None]:
+        """Not collective. Save the optimizers, and `state_dict`, inside it."""
+        return saved_rates.in_use(self._run)
+
+    def after_load(self, index: int) -> None:
+        """Once this optimizer, and the guard, have loaded what a checkpoint has for them."""
+        saved_rates.restore_scheduled(self._run, index)
+
     def before_lone_save(self) -> None:
         """Not collective. Of several ranks often only one saves, and it cannot roll back alone."""
         if self.alone:
             self.ensure_finite()
+            self.give_up_trial()
             return
         with self._run.boundary:
             if self._run.inspector.audit.find("stored_state"):
@@ -456,12 +481,12 @@ class Engine:
         self.catch_up()
         if stored is not None:
             saved, policy, tally = checkpoint.load(stored, run.config)
-            if stored["state"] != checkpoint.dump(run)["state"]:  # accelerate loads what it saved
+            if (saved.step, tally) != (run.step, run.recorder.tally):  # accelerate loads its save
                 ending.write_summary(run, "interrupted")
                 run.recorder.resume(tally)
                 run.recorder.thinner.load_state_dict(saved.thinner)
             run.step, run.policy, run.scale.usable = saved.step, policy, saved.usable_scale
-            run.resumed = True
+            run.resumed, run.loaded_rates = True, saved.rates
         run.first_step = run.bounds = run.store = run.comparison = None
         run.carried = stored.get("snapshot") if stored else None
         with run.boundary:
@@ -471,20 +496,28 @@ class Engine:
     # Hooks on the model.
 
     def _watch_saves(self) -> None:
-        """Where no step looks at the result of its update, a save of the model does."""
+        """After the first step. Most runs need no hook on the model's `state_dict`."""
         run = self._run
         if run.age != 1 or run.store is None:
             return
         run.save_hooks.close()
-        if not self.alone if run.weights.is_on_host else run.state.has_custom_optimizer:
+        if run.may_end_unseen or self._leaves_updates_unchecked():
             for model in run.state.models:
                 if not isinstance(model, torch.jit.ScriptModule):
                     hook = Hook(self._before_model_is_saved)
                     run.save_hooks.enter_context(hook.add(model.register_state_dict_pre_hook))
 
     def _before_model_is_saved(self, *_: Any) -> None:
-        if not (self._run.busy or self._run.weights.look_finite()):
+        if self._run.busy:
+            return
+        if self._leaves_updates_unchecked() and not self._run.weights.look_finite():
             self.ensure_finite() if self.alone else self.warn_once(*NOT_FINITE)
+        self.give_up_trial()
+
+    def _leaves_updates_unchecked(self) -> bool:
+        """On a device, a usual update of one of torch's optimizers is taken to be finite."""
+        run = self._run
+        return not self.alone if run.weights.is_on_host else run.state.has_custom_optimizer
 
     def _on_bad_ids(self, fault: Fault) -> bool:
         """Returns whether the ids are to be clamped, so that this rank reaches the step."""

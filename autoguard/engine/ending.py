@@ -11,7 +11,7 @@ from autoguard.decide.plan import Plan
 from autoguard.diagnose import stopping
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain
-from autoguard.engine import checkpoint, evidence, fast_path, snapshots
+from autoguard.engine import checkpoint, evidence, fast_path, saved_rates, snapshots
 from autoguard.engine.run import Run
 
 
@@ -42,7 +42,8 @@ def stop(run: Run, plan: Plan, found: Fault | None) -> NoReturn:
         files: Files = None, None
         if fault.cause != "initial_state" and not evidence.find_bad_state(run, "stored_state"):
             writer = salvage(run, decision.step, fault.details.get("rank", 0))
-            files = writer.write(run.save_checkpoint)
+            with saved_rates.in_use(run):
+                files = writer.write(run.save_checkpoint)
         raise stopping.error_for(diagnosis, decision.step, report.restored_step, files) from error
     finally:
         finish(run, "stopped")

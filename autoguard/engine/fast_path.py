@@ -47,7 +47,7 @@ def try_step(run: Run, update: Callable[[], Any], scaling: Scaling) -> bool:
         and all(map(le, rates, bounds.rates))
         and written <= bounds.write * last_update
         and (reading.scale is None or reading.scale >= COLLAPSED)
-        and (loss is None or math.isfinite(loss))
+        and (loss is None or -math.inf < loss <= bounds.loss)
     ):
         return False
     if loss is not None and loss > bounds.high_loss:

@@ -46,6 +46,7 @@ class Run:
     requests: Questions for the policy that wait for the first step, since a trainer loads its
         checkpoint after they were made.
     carried: A checkpoint's snapshot, until the first step.
+    loaded_rates: A checkpoint's cut groups by their place: the saved rate and the scheduled one.
     """
 
     def __init__(self, config: GuardConfig, recorder: Recorder, process_group: Any) -> None:
@@ -56,6 +57,7 @@ class Run:
         self.requests: list[tuple[Any, ...]] = []
         self.carried: dict[str, Any] | None = None
         self.resumed = False
+        self.loaded_rates: dict[str, list[float]] = {}
         self.take_up(TrainingState())
 
     def take_up(self, state: TrainingState) -> None:
@@ -73,6 +75,7 @@ class Run:
         self.may_end_unseen = False  # nobody will tell the guard that the run is over
         self.save_checkpoint: SaveCheckpoint | None = None  # the trainer's way, for a stop
         self.folder: Path | None = None  # for a stop's files, if not beside the log
+        self.saved_rates: dict[str, list[float]] = {}  # as `loaded_rates`, during a save
 
         # What watches the model.
         self.weights, self.untrained = TrainedWeights(state), UntrainedTensors(state)
@@ -195,5 +198,5 @@ class Run:
         return {**{name: getattr(self, name) for name in kept}, "process_group": group}
 
     def __setstate__(self, stored: dict[str, Any]) -> None:
-        vars(self).update(stored, resumed=False)
+        vars(self).update(stored, resumed=False, loaded_rates={})
         self.take_up(self.state)

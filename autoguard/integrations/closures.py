@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from autoguard import upstream
+from autoguard.act.comparison import Recompute
 from autoguard.act.optimizers import is_stock
 from autoguard.engine.core import Engine
 from autoguard.measure.gradients import grads_of, parameters_of
@@ -65,3 +66,12 @@ class Closures:
 def with_grad(closure: Closure) -> Any:
     with torch.enable_grad():
         return closure()
+
+
+def as_recompute(function: Any) -> Recompute | None:
+    if function is not None and not callable(function):
+        raise TypeError(
+            "recompute must be a function that returns this batch's loss, such as "
+            f"lambda: criterion(model(x), y); got a {type(function).__name__}"
+        )
+    return None if function is None else Recompute(function)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from autoguard.config import GuardConfig
 from autoguard.integrations.base import GuardCallback, Method
-from autoguard.integrations.optimizer import STATE_KEY, as_recompute
+from autoguard.integrations.closures import as_recompute
+from autoguard.integrations.saving import STATE_KEY
 from autoguard.record.types import Decision
 
 
@@ -97,13 +98,15 @@ class GuardedEngine(GuardCallback):
         **kwargs: Any,
     ) -> Any:
         self._engine.ensure_finite()
-        state = {**(client_state or {}), STATE_KEY: self._engine.state_dict()}
-        return original(save_dir, tag, state, *args, **kwargs)
+        with self._engine.saving():
+            state = {**(client_state or {}), STATE_KEY: self._engine.state_dict()}
+            return original(save_dir, tag, state, *args, **kwargs)
 
     def _load(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         path, state = original(*args, **kwargs)
         if path is not None:
             self._engine.load_state_dict((state or {}).pop(STATE_KEY, None))
+            self._engine.after_load(0)
         return path, state
 
 

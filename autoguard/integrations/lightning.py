@@ -97,6 +97,8 @@ class AutoGuard(GuardCallback, Callback):
         scaler = getattr(plugin, "scaler", None)
         deepspeed = trainer.model if is_engine(trainer.model) else None
         self._begin(trainer.optimizers, pl_module, _log_folder(trainer), scaler, deepspeed)
+        for index in range(len(trainer.optimizers)) if self._resumed else ():
+            engine.after_load(index)
         self._trainer, self._clips_by_hand = trainer, _may_clip_by_hand(pl_module)
         engine.save_stops_with(partial(_save_at_stop, trainer))
         engine.journal_to(partial(_write_text, trainer, trainer.global_step))
@@ -104,7 +106,7 @@ class AutoGuard(GuardCallback, Callback):
         self._patch(plugin, "clip_grad_by_norm", self._clip_by_norm)
         self._patch(plugin, "clip_grad_by_value", self._clip_otherwise)
         # Hooks would be too late: by then other callbacks may have put the weights elsewhere.
-        self._patch(trainer, "save_checkpoint", self._after(engine.ensure_finite))
+        self._patch(trainer, "save_checkpoint", self._save)
         self._patch(*upstream.end_of_training(trainer), self._after(self._finish))
         for index, callback in enumerate(_callbacks(trainer)):
             if (model := upstream.averaged_model(callback)) is not None:
@@ -226,6 +228,12 @@ class AutoGuard(GuardCallback, Callback):
         if (index := self._index(upstream.unwrap(optimizer))) is not None:
             self._engine.before_clipping(index, final=True)
         original(optimizer, clip_val)
+
+    def _save(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._active:
+            self._engine.ensure_finite()
+        with self._engine.saving():
+            return original(*args, **kwargs)
 
     def _after(self, first: Callable[[], Any]) -> Method:
         return partial(preceded_by, lambda: self._active and first())

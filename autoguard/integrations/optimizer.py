@@ -1,6 +1,5 @@
 """The guard for a plain training loop."""
 
-import copy
 import os
 import warnings
 from collections.abc import Callable
@@ -16,15 +15,14 @@ from autoguard.act.comparison import Recompute
 from autoguard.act.scale import Scaling
 from autoguard.config import GuardConfig, as_config
 from autoguard.engine import support
-from autoguard.engine.checkpoint import StatefulFloat
 from autoguard.engine.core import Engine
 from autoguard.integrations.base import Guard
-from autoguard.integrations.closures import Closure, Closures, with_grad
+from autoguard.integrations.closures import Closure, Closures, as_recompute, with_grad
+from autoguard.integrations.deepspeed import GuardedEngine
+from autoguard.integrations.saving import split_state, state_with_guard
 from autoguard.integrations.zero import is_engine
 from autoguard.measure import gradients
 from autoguard.record.types import Decision
-
-STATE_KEY = "autoguard"
 
 
 def _inner_attribute(name: str) -> Any:
@@ -52,11 +50,9 @@ class GuardedOptimizer(Guard, Optimizer):
     """
 
     def __new__(cls, optimizer: Any = None, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not is_engine(model):
-            return super().__new__(cls)
-        from autoguard.integrations.deepspeed import GuardedEngine
-
-        return GuardedEngine(optimizer, model, *args, **kwargs)
+        if is_engine(model):
+            return GuardedEngine(optimizer, model, *args, **kwargs)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -192,6 +188,7 @@ class GuardedOptimizer(Guard, Optimizer):
         own, saved = split_state(state_dict)
         self._engine.load_state_dict(saved)
         self._inner.load_state_dict(own)
+        self._engine.after_load(self._index)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -260,33 +257,6 @@ class GuardedOptimizer(Guard, Optimizer):
         if not returned and scaling.found_inf and not upstream.unscales_itself(self._inner):
             upstream.report_skip_to_accelerate()
         return returned[0] if returned else None
-
-
-def state_with_guard(engine: Engine, state_dict: Callable[[], Any]) -> dict[str, Any]:
-    engine.before_lone_save()
-    saved = copy.deepcopy(state_dict()) if engine.lending else state_dict()
-    callers = map(upstream.module_of, upstream.callers())
-    caller = next((name for name in callers if not name.startswith("autoguard.")), "")
-    by_torch = caller.startswith("torch.distributed.")
-    entry = engine.state_dict(with_snapshot=not by_torch)
-    if by_torch and engine.cut is not None:
-        StatefulFloat.hide(entry, saved.get("param_groups", ()))
-    return {**saved, STATE_KEY: entry}
-
-
-def split_state(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The optimizer's own, and the guard's."""
-    own = {key: value for key, value in state_dict.items() if key != STATE_KEY}
-    return own, state_dict.get(STATE_KEY) or StatefulFloat.take_from(own)
-
-
-def as_recompute(function: Any) -> Recompute | None:
-    if function is not None and not callable(function):
-        raise TypeError(
-            "recompute must be a function that returns this batch's loss, such as "
-            f"lambda: criterion(model(x), y); got a {type(function).__name__}"
-        )
-    return None if function is None else Recompute(function)
 
 
 def _check_arguments(optimizer: Any, model: Any, share_with: Any) -> None:

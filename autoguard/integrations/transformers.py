@@ -85,6 +85,7 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
         # An unguarded run hands our entry on to its own checkpoints, where it is out of date.
         if saved.get("global_step") == state.global_step:
             engine.load_state_dict({**saved["guard"], **_read_snapshot(resumed_from, args)})
+            engine.after_load(0)
         else:
             engine.new_optimizers()
         # A log that the user has put among the uploaded files takes no batch there with it.
@@ -214,10 +215,11 @@ class AutoGuardCallback(GuardCallback, TrainerCallback):
 
     def _save(self, trainer: Any, original: Method, *args: Any, **kwargs: Any) -> None:
         self._engine.ensure_finite()
-        guard, step = self._engine.state_dict(), trainer.state.global_step
-        snapshot = guard.pop("snapshot", None)
-        trainer.state.stateful_callbacks[STATE_KEY] = {"global_step": step, "guard": guard}
-        original(*args, **kwargs)
+        with self._engine.saving():
+            guard, step = self._engine.state_dict(), trainer.state.global_step
+            snapshot = guard.pop("snapshot", None)
+            trainer.state.stateful_callbacks[STATE_KEY] = {"global_step": step, "guard": guard}
+            original(*args, **kwargs)
         folder = Path(trainer.args.output_dir, f"checkpoint-{step}")
         if snapshot and (snapshot["owner"] or trainer.args.should_save) and folder.is_dir():
             write_whole(snapshot, folder / SNAPSHOT_FILE.format(snapshot["owner"] or ""))

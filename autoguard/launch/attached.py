@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,11 @@ from autoguard.config import GuardConfig
 from autoguard.engine.support import Unsupported
 from autoguard.integrations.base import GuardCallback
 from autoguard.integrations.closures import Closure
+from autoguard.launch.alerts import alert
 from autoguard.launch.command import VARIABLE
 from autoguard.launch.patches import say_unguarded
 from autoguard.measure.ranks import Ranks
+from autoguard.measure.shards import is_capturing
 
 logger = logging.getLogger("autoguard")
 
@@ -30,6 +33,7 @@ def settings(default_log: str | None = None) -> dict[str, Any]:
     return {
         "config": GuardConfig(**given.get("config", {})),
         "log_path": given.get("log") or default_log,
+        "on_decision": partial(alert, given["alert"]) if given.get("alert") else None,
     }
 
 
@@ -50,7 +54,8 @@ class Attached(GuardCallback):
     _steps = 0
 
     def step_aside(self) -> None:
-        self._end("interrupted")
+        if not is_capturing():  # which a read, or freeing the snapshots, would break
+            self._end("interrupted")
 
     @contextmanager
     def or_step_aside(self, kind: type[Exception] = Exception) -> Iterator[None]:

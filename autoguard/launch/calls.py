@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from autoguard.act.comparison import Recompute, copy_containers
+from autoguard.act.comparison import copy_containers
 from autoguard.diagnose.hooks import Hook
 from autoguard.diagnose.ranges import tensors_in
 from autoguard.engine.core import Engine
@@ -73,8 +73,8 @@ class Calls:
         while self._handles:
             self._handles.popitem()[1].remove()
 
-    def behind(self, loss: Tensor) -> tuple[Tensor | None, Recompute | None]:
-        """The loss as a module gave it, and a way to compute it again, where they are known."""
+    def behind(self, loss: Tensor) -> Output | None:
+        """The scalar that a module returned, if this is a multiple of one."""
         node, index = loss.grad_fn, loss.output_nr
         while (
             (found := self._find(node, index)) is None
@@ -84,9 +84,7 @@ class Calls:
             if len(inputs := [entry for entry in node.next_functions if entry[0]]) != 1:
                 break
             node, index = inputs[0]
-        if found is None or found.loss is None:
-            return None, None
-        return found.loss, found.call and Recompute(found.again)
+        return None if found is None or found.loss is None else found
 
     def forget(self) -> None:
         """At each step."""
@@ -95,7 +93,9 @@ class Calls:
         self.watch(list(self._handles))  # `torch.jit.script` has had the hooks taken off
 
     def _find(self, node: Any, index: int) -> Output | None:
-        number, key = (node.metadata if node else {}).get(("autoguard", index), (None, None))
+        number, key = (node.metadata if node else {}).get(
+            ("autoguard", id(self), index), (None, None)
+        )
         return self._outputs.get(number, {}).get(key)
 
     def _note(self, _: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
@@ -118,7 +118,7 @@ class Calls:
         }
         for key, output in outputs.items():
             node: Any = output.grad_fn
-            node.metadata["autoguard", output.output_nr] = number, key
+            node.metadata["autoguard", id(self), output.output_nr] = number, key
         if len(self._outputs) > KEPT:
             del self._outputs[next(iter(self._outputs))]
 

@@ -24,7 +24,9 @@ NOTHING_GUARDED = (
 )
 
 
-def become(command: Sequence[str], config: Mapping[str, Any], log: Path | None) -> NoReturn:
+def become(
+    command: Sequence[str], config: Mapping[str, Any], log: Path | None, alert: str | None
+) -> NoReturn:
     if not hasattr(os, "fork"):
         raise InputError("autoguard run needs Linux or macOS; here, add the guard to the script")
     if shutil.which(command[0]) is None:
@@ -32,6 +34,7 @@ def become(command: Sequence[str], config: Mapping[str, Any], log: Path | None) 
         raise InputError(f"{command[0]}: no such command{hint}")
     folder = tempfile.mkdtemp(prefix="autoguard-run-")
     order = {"config": config, "log": log and str(log.absolute()), "mark": f"{folder}/guarded"}
+    order["alert"] = alert
     paths = [str(SITE), *filter(None, [os.environ.get("PYTHONPATH")])]
     changes = {VARIABLE: json.dumps(order), "PYTHONPATH": os.pathsep.join(paths)}
     _start_watcher(Path(folder, "guarded"))

@@ -14,13 +14,14 @@ def patch(module: Any) -> None:
     match module.__name__.partition(".")[0]:
         case "torch":
             for made_by in ("__init__", "__setstate__"):  # the latter for a copy
-                _call(module.optim.Optimizer, made_by, "loops", "watch")
+                _call(module.optim.Optimizer, made_by, "optimizers", "watch")
+            _call(module.optim.lr_scheduler.LRScheduler, "__init__", "optimizers", "note_scheduler")
         case "lightning" | "pytorch_lightning":
             _call(module.Trainer, "__init__", "lightning", "add_callback")
         case "transformers":
             _call(module.Trainer, "train", "transformers", "add_callback", before=True)
         case "deepspeed":
-            _call(module.DeepSpeedEngine, "__init__", "loops", "watch_deepspeed")
+            _call(module.DeepSpeedEngine, "__init__", "optimizers", "watch_deepspeed")
 
 
 def _call(kind: Any, method: str, module: str, function: str, before: bool = False) -> None:

@@ -1,6 +1,9 @@
 """The guards that `autoguard run` gives to a plain loop, and to a DeepSpeed engine."""
 
-from collections.abc import Callable
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,12 +16,15 @@ from autoguard.engine.core import Engine
 from autoguard.integrations.base import Method
 from autoguard.integrations.closures import Closure, Closures
 from autoguard.integrations.deepspeed import GuardedEngine
-from autoguard.integrations.optimizer import state_with_guard
-from autoguard.launch import models
+from autoguard.integrations.saving import state_with_guard
+from autoguard.launch import losses, models
 from autoguard.launch.attached import Attached, mark_guarded, settings
 from autoguard.launch.calls import Calls
+from autoguard.launch.schedules import Schedules
+from autoguard.measure.gradients import parameters_of
 from autoguard.record.format import DEFAULT_NAME, OWN_FOLDER
 
+MOST_LOSSES = 4096  # of one step
 LOG = str(Path(OWN_FOLDER, DEFAULT_NAME).absolute())
 NO_LOSS = "it sees no loss, so only the gradient is watched"
 LOSS_ALONE = (
@@ -27,20 +33,50 @@ LOSS_ALONE = (
 )
 
 
-class Run(Attached):
-    """`losses` gives those of the coming step, and a way to compute the last of them again."""
+class Watched:
+    """One optimizer of the script.
+
+    Attributes:
+        twin: It has the very same attributes, so the guard can hold it in the optimizer's place.
+            The script can then still drop the optimizer, and the guard hears of that.
+        born_in: The guards that were at work when it was made.
+        ignored: Something else guards it, or nothing can.
+        saved: The guard's state from a checkpoint that it has loaded.
+        losses: Those of the backward passes that have reached it since its last step.
+        partners: The others that one of its backward passes has reached too.
+    """
+
+    def __init__(self, optimizer: Optimizer, born_in: set["LoopGuard"]) -> None:
+        self.twin = object.__new__(type(optimizer))
+        self.twin.__dict__ = vars(optimizer)
+        self.born_in = weakref.WeakSet(born_in)
+        self.guard: LoopGuard | None = None
+        self.ignored = self.is_dropped = False
+        self.steps = 0
+        self.saved: dict[str, Any] | None = None
+        self.losses: deque[losses.Loss] = deque(maxlen=MOST_LOSSES)
+        self.partners: weakref.WeakSet[Watched] = weakref.WeakSet()
+        self.schedules, self.closures = Schedules(), Closures(self.twin)
+
+    def note_loss(self, loss: losses.Loss, reached: Sequence["Watched"]) -> None:
+        self.losses.append(loss)
+        self.partners.update(other for other in reached if other is not self)
+
+
+class LoopGuard(Attached):
+    """The guard of some optimizers that belong together."""
 
     limit = NO_LOSS
 
-    def __init__(
-        self, losses: Callable[[], tuple[list[Tensor], Recompute | None]], group: Any
-    ) -> None:
+    def __init__(self, group: Any) -> None:
         super().__init__()
         self._engine, self._patches = Engine(**settings(LOG), process_group=group), ExitStack()
-        self.calls, self._losses = Calls(self._engine), losses
+        self.calls = Calls(self._engine)
         self._patches.callback(self.calls.remove)
-        self.roots: list[nn.Module] = []
+        self._members: list[Watched] = []
+        self._roots: list[nn.Module] = []
         self._closure: Closure | None = None
+        self._interrupted_at = -math.inf
 
     @property
     def replaying(self) -> bool:
@@ -54,65 +90,108 @@ class Run(Attached):
     def is_over(self) -> bool:
         return self._patches is None
 
-    def guards(self, optimizer: Optimizer) -> bool:
-        return self._index(optimizer) is not None
+    @property
+    def is_alone(self) -> bool:
+        return self._engine.alone
 
-    def join(self, optimizer: Optimizer, found: models.Found) -> None:
-        new = [root for root in found.roots if root not in self.roots]
-        self._engine.attach(optimizer, nn.ModuleList(new) if new[1:] else next(iter(new), None))
-        self._optimizers.append(optimizer)
-        self.roots += new
+    @property
+    def is_abandoned(self) -> bool:
+        return all(member.is_dropped for member in self._members)
+
+    def is_tied_to(self, watched: Watched, found: models.Found) -> bool:
+        if not {*found.roots}.isdisjoint(self._roots):
+            return True
+        own = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
+        shares_weights = any(id(param) in own for param in parameters_of(watched.twin))
+        return shares_weights or not watched.partners.isdisjoint(self._members)
+
+    def bypassed_wrappers(self, has_losses: bool) -> set[Any]:
+        """One rank may go on alone, with the module inside the DDP wrapper."""
+        called = self.calls.now if has_losses else self.calls.before
+        return {*models.wrappers_in(self._roots)} - {*models.wrappers_in(called)}
+
+    def join(self, watched: Watched, optimizer: Optimizer, found: models.Found) -> None:
+        is_first = not self._members
+        new = [root for root in found.roots if root not in self._roots]
+        model = nn.ModuleList(new) if new[1:] else next(iter(new), None)
+        index = self._engine.attach(watched.twin, model)
+        self._engine.use_wrapper(watched.twin, optimizer)
+        if is_first:
+            self._engine.load_state_dict(watched.saved)
+        self._engine.after_load(index)
+        self._optimizers.append(watched.twin)
+        self._members.append(watched)
+        self._roots += new
         self.calls.watch(found.called)
+        watched.guard, watched.ignored, watched.saved = self, False, None
         names = [
             " and ".join(type(p).__name__ for p in parts)
-            for parts in (self._optimizers, self.roots)
+            for parts in (self._optimizers, self._roots)
         ]
         self.subject = " on ".join(filter(None, names))
 
+    def note_interruption(self, within: int) -> None:
+        """Another guard's model has stepped since this one's last step."""
+        if self.steps - self._interrupted_at <= within:
+            self._engine.note_other_loss()
+        self._interrupted_at = self.steps
+
     def step_aside(self) -> None:
-        for optimizer in self._optimizers:
-            vars(optimizer)["_autoguard"].ignored = True
+        for member in self._members:
+            member.guard, member.ignored = None, True
         super().step_aside()
 
     def end(self) -> None:
+        """An optimizer that steps again gets a new guard."""
+        self._engine.give_up_trial()
         self._end("finished")
-        self.roots = []
+        for member in self._members:
+            member.guard, member.steps = None, 0
+            member.losses.clear()
+        self._members, self._roots = [], []
 
-    def step(
-        self, optimizer: Optimizer, closures: Closures, original: Method, *args: Any, **kwargs: Any
-    ) -> Any:
+    def step(self, watched: Watched, original: Method, args: Any, kwargs: Any) -> Any:
         if len(args) == 1 and (args[0] is None or callable(args[0])):
             kwargs["closure"], args = args[0], ()
         self._closure, returned = kwargs.get("closure"), []
+
+        def update(**given: Any) -> None:
+            returned.append(original(*args, **given))
+
         try:
-            result = self._step(
-                optimizer, closures, lambda **kw: returned.append(original(*args, **kw)), **kwargs
-            )
+            result = self._step(watched.twin, watched.closures, update, **kwargs)
         finally:
             self._closure = None
         return returned[0] if returned else result
 
-    def step_with(
-        self, scaler: Any, step: Method, optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> Any:
+    def step_with(self, scaler: Any, watched: Watched, step: Closure) -> Any:
         self._engine.use_scaler(scaler)
-        return self._scaler_step(step, optimizer, *args, **kwargs)
+        return self._scaler_step(lambda _: step(), watched.twin)
 
     def save(self, state_dict: Method) -> dict[str, Any]:
         return state_with_guard(self._engine, state_dict)
 
-    def load(self, saved: dict[str, Any] | None) -> None:
-        self._engine.load_state_dict(saved)
+    def load(self, watched: Watched) -> None:
+        self._engine.load_state_dict(watched.saved)
+        self._engine.after_load(self._members.index(watched))
+        watched.saved = None
 
     def _run(self, index: int, update: Closure) -> None:
-        losses, again = self._losses()
+        watched = self._members[index]
+        values, again = losses.of_step(watched.losses)
+        # A loss belongs to the first step that follows it, though it may have reached others.
+        used = set(map(id, watched.losses))
+        for member in self._members:
+            kept = [loss for loss in member.losses if id(loss) not in used]
+            member.losses = deque(kept, MOST_LOSSES)
         self.calls.forget()
         if self._closure is not None:
             again = Recompute(self._closure, has_backward=True)
-        for loss in losses:
-            self._engine.observe(loss, last=True)
+        for value in values:
+            self._engine.observe(value, last=True)
         self._engine.observe(None, again)
-        if losses:  # one that shares a step with another has none
+        self._engine.expect_no_close(watched.schedules.steps_left(watched.steps))
+        if values:
             self.limit = "" if again else LOSS_ALONE
         super()._run(index, update)
 
@@ -132,7 +211,9 @@ class AttachedEngine(Attached, GuardedEngine):
         self.step_aside()
 
     def _observe(self, loss: Tensor, factor: int) -> None:
-        own, again = self._calls.behind(loss)
+        own = losses.Loss(loss.detach() * factor, False, self._calls.behind(loss))
+        (value,), again = losses.of_step([own])
         self._calls.forget()
-        self._engine.observe(loss.detach() * factor if own is None else own, again)
+        self._engine.observe(value, again)
+        self._engine.expect_no_close(math.inf)
         self.limit = "" if again else LOSS_ALONE

@@ -15,6 +15,9 @@ from autoguard.measure.shards import is_dtensor, is_share, local, shard_count, s
 CPU_CHUNK = 2**21
 # Elements in the mean tensor. Below this a CPU joins them faster than it takes their norms singly.
 CPU_SMALL = 2**12
+# Elements. CUDA's foreach norm reads out of bounds beyond 2**31, as in ZeRO's flat moments. Before
+# torch 2.6 it is also wrong if one of the tensors is empty. Those get a plain norm.
+DEVICE_CHUNK = 2**31 - 1
 HALVES = (torch.float16, torch.bfloat16)
 MODULES_SHOWN = 5  # of those whose gradients have grown
 
@@ -48,12 +51,12 @@ def by_kind(tensors: Sequence[Tensor]) -> Iterable[Sequence[int]]:
     return kinds.values()
 
 
-def norm_of_each(tensors: Sequence[Tensor]) -> list[Tensor]:
+def norm_of_each(tensors: Sequence[Tensor], order: float = 2) -> list[Tensor]:
     """Of dense tensors that need no gradient, in order. No host read."""
     found = list(tensors)
     for indices in by_kind(tensors):
         group = [tensors[index] for index in indices]
-        for index, norm in zip(indices, _norms_of_a_kind(group), strict=True):
+        for index, norm in zip(indices, _norms_of_a_kind(group, order), strict=True):
             found[index] = norm
     return found
 
@@ -72,10 +75,22 @@ def norms(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [norm for group in kinds.values() for norm in _norms_of_a_kind(group)]
 
 
-def _norms_of_a_kind(tensors: list[Tensor]) -> tuple[Tensor, ...]:
+def _norms_of_a_kind(tensors: list[Tensor], order: float = 2) -> Sequence[Tensor]:
     # The norm of finite halves can pass the largest half.
     dtype = torch.float32 if tensors[0].dtype in HALVES else None
-    return upstream.foreach_norm(tensors, 2, dtype=dtype)
+    sizes = [1] if tensors[0].is_cpu else list(map(Tensor.numel, tensors))
+    if min(sizes) > 0 and max(sizes) <= DEVICE_CHUNK:
+        return upstream.foreach_norm(tensors, order, dtype=dtype)
+    usual = [tensor for tensor in tensors if 0 < tensor.numel() <= DEVICE_CHUNK]
+    found = iter(upstream.foreach_norm(usual, order, dtype=dtype) if usual else ())
+    return [
+        next(found) if 0 < size <= DEVICE_CHUNK else _norm_of_one(tensor, order, dtype)
+        for tensor, size in zip(tensors, sizes, strict=True)
+    ]
+
+
+def _norm_of_one(tensor: Tensor, order: float, dtype: torch.dtype | None) -> Tensor:
+    return torch.linalg.vector_norm(tensor, order if tensor.numel() else 2, dtype=dtype)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
@@ -130,7 +145,7 @@ def quick_norm_for(params: Sequence[Tensor]) -> Norm | None:
 
 
 def _norm_of_alike(tensors: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(_norms_of_a_kind(tensors)))
+    return torch.linalg.vector_norm(torch.stack(tuple(_norms_of_a_kind(tensors))))
 
 
 def _norm_of_joined(tensors: list[Tensor]) -> Tensor:

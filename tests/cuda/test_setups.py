@@ -95,14 +95,14 @@ def test_fsdp2_with_its_weights_on_the_host(monkeypatch):
         dist.destroy_process_group()
 
 
-def test_the_random_stream_of_the_current_gpu_is_kept_though_no_weight_lies_there(monkeypatch):
+def test_the_random_stream_of_every_gpu_is_kept_though_no_weight_lies_there(monkeypatch):
     optimizer, states = GuardedOptimizer(torch.optim.SGD(dense().parameters())), []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: f"state of {device}")
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, _: states.append(state))
     optimizer._engine.mark_streams()()
-    assert states == ["state of cuda:3"]
+    assert sorted(states) == ["state of cuda:0", "state of cuda:1"]
 
 
 @pytest.mark.cuda

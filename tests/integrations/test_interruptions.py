@@ -197,12 +197,37 @@ def cut_run():
     return model, optimizer
 
 
-def test_a_save_from_a_signal_handler_stores_the_scheduled_rate():
+def test_a_save_holds_the_rate_in_use_even_from_a_signal_handler_and_says_so_once(caplog):
     (model, optimizer), saves = cut_run(), []
     optimizer.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
     with handling(signal.SIGTERM, lambda *_: saves.append(optimizer.state_dict())):
-        train(model, optimizer, [50])
-    assert saves[0]["param_groups"][0]["lr"] == pytest.approx(100)
+        train(model, optimizer, [50, 51])
+    in_use = first(optimizer, "lower_lr").lr_after
+    assert saves[0]["param_groups"][0]["lr"] == pytest.approx(in_use)
+    assert caplog.text.count("holds the lowered learning rate") == 1
+    resumed = GuardedOptimizer(optim.SGD(model.parameters()), model)
+    resumed.load_state_dict(saves[0])
+    assert resumed.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"] == pytest.approx(100)
+
+
+def test_lightning_saves_the_rate_in_use_and_resumes_at_the_scheduled_one(tmp_path):
+    def job():
+        return Job(50, partial(optim.SGD, lr=0.01), partial(LambdaLR, lr_lambda=schedule))
+
+    def schedule(index):
+        return 1e4 if index >= 30 else 1.0
+
+    (old := job()).fit(tmp_path, guard := AutoGuard(), enable_checkpointing=True)
+    (path,) = tmp_path.rglob("*.ckpt")
+    (saved,) = torch.load(path, weights_only=True)["optimizer_states"][0]["param_groups"]
+    assert saved["lr"] == pytest.approx(first(guard, "lower_lr").lr_after)
+    assert old.inner.param_groups[0]["lr"] == pytest.approx(100)
+    rates, new = [], job()
+    note = callbacks.LambdaCallback(
+        on_train_batch_start=lambda *_: rates.append(new.inner.param_groups[0]["lr"])
+    )
+    new.fit(tmp_path, AutoGuard(), note, ckpt_path=path, max_epochs=2)
+    assert rates[0] == pytest.approx(100) and loss_on(new.model, 0) < 2
 
 
 def test_a_cut_can_be_lifted_after_a_resume(log):

@@ -1,6 +1,5 @@
 """The model is the user's: reading it changes nothing, and what they write to it stays."""
 
-import copy
 import gc
 import math
 from functools import partial
@@ -364,14 +363,15 @@ def test_a_cut_survives_a_distributed_checkpoint_which_opens_either_way(flat, gu
     dcp.save({"optimizer": get(*old)}, checkpoint_id=tmp_path)
     dcp.load(loaded := {"optimizer": get(*new)}, checkpoint_id=tmp_path)
     distributed.set_optimizer_state_dict(*new, loaded["optimizer"], options=options)
-    assert new[1].param_groups[0]["lr"] == old[1].param_groups[0]["lr"]
+    in_use = first(old[1], "lower_lr").lr_after if guarded != "loader" else 0.01
+    assert new[1].param_groups[0]["lr"] == pytest.approx(in_use, rel=1e-9)
+    assert not any(b"autoguard" in file.read_bytes() for file in tmp_path.iterdir())
     if guarded == "both":
         new[0].load_state_dict(old[0].state_dict())
+        new[1].param_groups[0]["lr"] = 100.0  # as a scheduler would
         for each in (old, new):
             train(*each, range(50, 53))
-        assert same(state(*new), state(*old))
-        assert type(new[1].param_groups[0]["lr"]) is float
-        assert type(copy.deepcopy(old[1].state_dict())["param_groups"][0]["lr"]) is float
+        torch.testing.assert_close(state(*new), state(*old))
 
 
 def run_too_high(loop):

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import threading
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -187,6 +188,86 @@ def resumed():
         saved = torch.load("saved.pt")
     print("last rate", rates[-1])
     return model
+
+
+def changed_in_place():
+    """Its class is changed to one that clips, and then a wrapper copies its attributes."""
+
+    class Clipped(torch.optim.Adam):
+        def step(self):
+            nn.utils.clip_grad_value_(self.param_groups[0]["params"], 1e-3)
+            super().step()
+
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            vars(self).update(vars(inner), inner=inner)
+
+        def step(self):
+            self.param_groups[0]["params"][0].grad.zero_()
+            self.inner.step()
+
+    optimizer = torch.optim.Adam((model := net()).parameters())
+    optimizer.__class__ = Clipped
+    return fit(model, Wrapper(optimizer), 80)
+
+
+def sweep():
+    for _ in range(2):
+        model = net()
+        weight = weakref.ref(fit(model, torch.optim.Adam(model.parameters()), 20)[0].weight)
+        del model
+        assert weight() is None
+    return net()
+
+
+def scaled_by_hand():
+    model = Whole()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for index, (x, y) in enumerate(batches(40, each=2)):
+        scale = 2.0 ** (10 + index // 20)
+        (model(x, y)["loss"] / 2 * scale).backward()
+        if index % 2:
+            for param in model.parameters():
+                param.grad /= scale
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+def beside_a_failing_model():
+    jobs = [(model := net(), torch.optim.Adam(model.parameters())) for _ in range(2)]
+    for rate in (1e-3, 1e-3, 30.0, 30.0):
+        jobs[1][1].param_groups[0]["lr"] = rate
+        for job in jobs:
+            torch.manual_seed(0)
+            fit(*job, 30)
+    return jobs[0][0]
+
+
+def too_fast(length=None, save_at=None):
+    """It learns, at a rate that invites a trial."""
+    model, loss_of, truth = net(4), nn.CrossEntropyLoss(), torch.randn(8, 4)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.25)
+    schedule = length and torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 1.0, length)
+    x = torch.randn(500, 64, 8)
+    y = (x @ truth + torch.randn(500, 64, 4)).argmax(-1)
+    for step in range(length or 150):
+        optimizer.zero_grad()
+        loss_of(model(x[step]), y[step]).backward()
+        optimizer.step()
+        if schedule:
+            schedule.step()
+        if save_at is not None and step >= save_at:
+            model.state_dict()
+    return model
+
+
+def too_fast_with_a_schedule():
+    return too_fast(500)
+
+
+def too_fast_and_saving():
+    return too_fast(500, save_at=0)
 
 
 def own_guard():

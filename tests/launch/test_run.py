@@ -1,5 +1,6 @@
 """`autoguard run`, as a user would call it. A process is slow to start, so each does much."""
 
+import json
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autoguard import read_log
+from autoguard import read_log, read_metrics
 from tests.distributed.launch import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +63,31 @@ def test_healthy_loops_are_identical_and_each_is_told_of_once():
     assert sum("older weights do as badly" in message for message in accepted) == len(compared)
     assert guarded.stderr.count("goes on unguarded") == 1
     assert "steps during backward" in guarded.stderr and "nothing was" not in guarded.stderr
+
+
+def test_a_script_does_what_it_did_whatever_it_does_to_its_optimizers():
+    names = ["scaled_by_hand", "changed_in_place", "compiled_step", "sweep"]
+    command = [sys.executable, SCRIPTS, *names, "beside_a_failing_model"]
+    guarded = call(*RUN, "--log", "log.jsonl", "--alert", "cat >> alerts; exit 3", "--", *command)
+    assert digests(guarded) == digests(call(*command)) and len(digests(guarded)) == 5
+    rows = read_metrics("log.jsonl")
+    assert all(0.01 < row.loss < 2 for row in rows if row.run_id == rows[0].run_id)
+    assert rows[1].loss == pytest.approx(rows[0].loss, rel=0.4)
+    alerts = [json.loads(line) for line in Path("alerts").read_text().splitlines()]
+    heavy = [d for d in read_log("log.jsonl") if d.action in ("rollback", "lower_lr", "stop")]
+    assert heavy and sorted(each["message"] for each in alerts) == sorted(d.message for d in heavy)
+    assert "the alert command ended with status 3" in guarded.stderr
+
+
+def test_a_trial_needs_a_known_length_and_a_save_ends_it():
+    names = ["too_fast", "too_fast_with_a_schedule", "too_fast_and_saving"]
+    digests(call(*RUN, "--log", "log.jsonl", "--", sys.executable, SCRIPTS, *names))
+    runs = {}
+    for decision in read_log("log.jsonl"):
+        runs.setdefault(decision.run_id, {}).setdefault(decision.action, decision)
+    unknown, known, saving = runs.values()
+    assert "rollback" not in unknown and known["rollback"].reason == "contest"
+    assert saving["undo_rollback"].step == saving["rollback"].step + 1
 
 
 def test_a_bad_batch_is_skipped_and_a_cut_survives_the_scripts_own_resume():

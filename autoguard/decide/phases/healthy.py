@@ -37,6 +37,11 @@ class Healthy:
         margin = progress.margin(step.untrained_loss)
         return progress.best.loss + max(margin, t.TOLERANCE * self.tolerated_loss_rise)
 
+    def jumped_loss(self, step: StepContext) -> float:
+        """The level above which a single batch's is out of line: twice as far above the best."""
+        best = step.run.progress.best
+        return math.inf if best is None else 2 * self.high_loss(step) - best.loss
+
     def check_loss(self, step: StepContext) -> list[Action]:
         is_high = step.recent.losses and step.recent.latest > self.high_loss(step)
         return [Investigate()] if is_high else []

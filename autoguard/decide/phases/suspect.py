@@ -74,7 +74,8 @@ class Suspect:
             return []
         judges, notices = can_loss_judge(step)
         # A policy's loss can creep up as it learns, and be lower on older weights.
-        steeper = step.recent.norm > t.NORM_RISE * best.norm
+        # Its norm can grow too. Such a loss begins near zero, where others begin far above it.
+        steeper = step.recent.norm > t.NORM_RISE * best.norm and step.untrained_loss > best.noise
         backed = self.sudden or steeper or _has_rate_risen(step, best) or self._has_sign(step, best)
         if judges is False or (self._lasts and not backed):
             return [*notices, Rebaseline()]
