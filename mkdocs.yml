@@ -13,6 +13,7 @@ nav:
   - Training stacks: support.md
   - deepspeed.md
   - Reading the log: reading-the-log.md
+  - names.md
   - Replay a past run: replay.md
   - Rescue benchmark: benchmark.md
   - Time and memory: overhead.md

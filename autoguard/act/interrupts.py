@@ -21,12 +21,15 @@ SIGNALS = [
     if hasattr(signal, name)
 ]
 ATTEMPTS = 3  # at one copy: Ctrl-C is often pressed again and again
+RECENT = 16  # steps; a run that goes on for longer after a signal did not end because of it
 SIGACTION_BYTES = 512  # more than `struct sigaction` takes on any system
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.depth = 0  # of the `Held` blocks
+        self.blocks = 0  # the outermost ones so far, which is about one a step
+        self.told_to_end: tuple[int, dict[str, Any]] = -RECENT, {}  # at which of those, and how
         self.handlers: list[Any] = []  # for each of the signals, when they were last wrapped
         self.waiting: dict[Any, Callable[[], Any]] = {}
 
@@ -47,6 +50,7 @@ class Held:
 def hold() -> None:
     if list(map(upstream.signal_handler, SIGNALS)) != _thread.handlers:
         _wrap_handlers()
+    _thread.blocks += not _thread.depth
     _thread.depth += 1
 
 
@@ -62,6 +66,21 @@ def release() -> None:
         for number in SIGNALS:
             if isinstance(handler := signal.getsignal(number), _Waiting):
                 _set_handler(number, handler.own)
+
+
+def note_order_to_end(**how: Any) -> None:
+    """A signal has come, or the program has called `sys.exit`."""
+    _thread.told_to_end = _thread.blocks, {**order_to_end(), **how}
+
+
+def order_to_end() -> dict[str, Any]:
+    """What `note_order_to_end` was given within the last few steps."""
+    when, how = _thread.told_to_end
+    return how if _thread.blocks - when < RECENT else {}
+
+
+def forget_order_to_end() -> None:
+    _thread.told_to_end = -RECENT, {}
 
 
 def postpone(interrupt: BaseException) -> None:
@@ -89,6 +108,8 @@ class _Waiting:
         self.own = own
 
     def __call__(self, number: int, frame: Any) -> None:
+        if (name := signal.Signals(number).name) != "SIGALRM":
+            note_order_to_end(signal=name)
         depth = _thread.depth
         again = number == signal.SIGINT and _thread.waiting.pop(number, None) is not None
         if depth and not again:

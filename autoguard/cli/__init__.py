@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return EXIT_BROKEN_PIPE
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
+    except MemoryError:
+        print("autoguard: there is not enough memory for this file; use a part", file=sys.stderr)
+        return 1
     except (InputError, OSError) as error:
         print(f"autoguard: {printable(_explain(error))}", file=sys.stderr)
         return 1

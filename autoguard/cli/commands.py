@@ -19,7 +19,7 @@ from autoguard.record.reader import Record, find_logs, follow_records, read_reco
 from autoguard.record.segments import Segments
 from autoguard.record.text import count, printable
 from autoguard.record.types import Decision
-from autoguard.record.verdict import NOTHING_RECORDED, judge
+from autoguard.record.verdict import NOTHING_RECORDED, has_crashed, judge
 from autoguard.report import write_report
 
 if TYPE_CHECKING:
@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 # 1 is a log that cannot be read, and 2 a wrong option.
 CHECK_STATUSES = {"clean": 0, "rescued": 3, "stopped": 4, "unfinished": 5, "troubled": 6}
-CHECK_STATUSES |= {"unjudged": 7}
+CHECK_STATUSES |= {"unjudged": 7, "crashed": 8}
+
+FEWEST_ROWS = 16  # for a replay to give the all-clear
 
 CAVEAT = (
     "Replay cannot know how the run would have answered a remedy, and cannot try older weights. "
@@ -122,7 +124,7 @@ def _until_the_run_ends(records: Iterable[Record | None]) -> Iterator[Record | N
     for record in records:
         if record is not None:
             if record["kind"] in ("start", "summary"):
-                ended = record.get("outcome") in ("finished", "stopped")
+                ended = record.get("outcome") in ("finished", "stopped") or has_crashed(record)
             fresh = True
             yield record
         elif ended:
@@ -231,7 +233,11 @@ def _replay(args: argparse.Namespace) -> int:
         for decision in decisions:
             export.print_json(decision)
     else:
-        Timeline(segments, Selection()).print_rest()
+        timeline = Timeline(segments, Selection())
+        if len(history.points) < FEWEST_ROWS:
+            timeline.print_rest("the log is too short to judge")
+        else:
+            timeline.print_rest()
         print()
     _print(remarks, CAVEAT)
     if args.output:
@@ -273,15 +279,15 @@ def _positive(text: str) -> float:
 def _add_explain(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "explain",
-        help="explain a cause that a diagnosis names",
-        description="Print the manual's section on a cause, or list the causes.",
+        help="explain an action, a reason, a status or a cause",
+        description="Explain a name that the log or a diagnosis shows, or list the names.",
     )
-    parser.add_argument("cause", nargs="?", metavar="CAUSE", help="such as bad_input")
+    parser.add_argument("cause", nargs="?", metavar="NAME", help="such as rollback or bad_input")
     parser.set_defaults(run=_explain)
 
 
 def _explain(args: argparse.Namespace) -> int:
-    print("\n".join(guide.causes()) if args.cause is None else guide.section_text(args.cause))
+    print("\n".join(guide.names()) if args.cause is None else guide.section_text(args.cause))
     return 0
 
 

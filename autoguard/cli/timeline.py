@@ -13,9 +13,11 @@ from autoguard.record.incidents import Incident, find_incidents
 from autoguard.record.segments import Segment, Segments
 from autoguard.record.text import count, printable
 from autoguard.record.types import Decision
+from autoguard.record.verdict import how_it_ended
 
 ACTION_WIDTH = len("undo_rollback")
 LABEL_WIDTH = len("Suspected:")
+NOT_IN_DECISIONS = ("Result", "Cost")  # the rest of an account would repeat the lines above it
 MIN_WIDTH = 60  # columns; narrower wrapping is harder to read than none
 
 
@@ -62,14 +64,14 @@ class Timeline:
             if final and run is not runs[-1]:
                 self._print_notes(advise(run).notes)
 
-    def print_rest(self) -> None:
+    def print_rest(self, all_clear: str = "the guard saw no reason to intervene") -> None:
         """Print whatever is left, for a log that will not grow."""
         self.print_new(final=True)
         runs = self._segments.by_run()
         notes = advise(runs[-1]).notes if runs else []
         decisions = [d for run in runs for s in run for d in s.decisions]
         if not decisions:
-            remark = "." if notes else ": the guard saw no reason to intervene."
+            remark = "." if notes else f": {all_clear}."
             self._print_block(f"No decisions{remark}")
         elif not any(decision in self._selection for decision in decisions):
             actions = ", ".join(sorted({decision.action for decision in decisions}))
@@ -121,7 +123,8 @@ class Timeline:
     def _print_account(self, incident: Incident) -> None:
         if not self._is_new("account", incident.decisions[-1]):
             return
-        self._print_labelled("    ", incident.describe() + diagnosis_rows(incident.decisions[-1]))
+        rows = [row for row in incident.describe() if row[0] in NOT_IN_DECISIONS]
+        self._print_labelled("    ", rows + diagnosis_rows(incident.decisions[-1]))
         self._after_account = True
 
     def _print_notes(self, notes: Sequence[tuple[str, str]]) -> None:
@@ -169,5 +172,5 @@ class Timeline:
 
 
 def _describe_summary(summary: Mapping[str, Any]) -> str:
-    outcome = str(summary.get("outcome") or "ended").capitalize()
+    outcome = str(summary.get("outcome") or "ended").capitalize() + how_it_ended(summary)
     return f"{outcome}: {summary['message']}" if summary.get("message") else f"{outcome}."

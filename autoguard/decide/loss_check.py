@@ -35,7 +35,7 @@ def can_loss_judge(step: StepContext) -> tuple[bool | None, list[Action]]:
     if step.config.loss_judges is not None:
         return step.config.loss_judges, []
     if run.has_several_losses(step.seen.step):
-        return _conclude(step, False, "the weights follow several losses in turn")
+        return _conclude(step, False, "several losses take turns")
     if not step.can_compare:  # with no measurement, only one that never was far below zero
         first, lowest = step.untrained_loss, run.progress.best.loss if run.progress.best else 0.0
         return first > 0 and step.recent.level > -first and lowest > -t.STEEP * first, []
@@ -44,19 +44,21 @@ def can_loss_judge(step: StepContext) -> tuple[bool | None, list[Action]]:
         return None, []
     # A surrogate gives clean readings. Dropout and wrecked weights often give none.
     if not (clean := [slope for slope in run.slopes if slope is not None]):
-        return _conclude(step, True, "its slope along the gradient could not be measured")
+        return _conclude(step, True, "that is assumed, as it could not be measured")
     # The same reading on every batch is a constant factor, as of a summed accumulation.
     steady = len(clean) == t.READINGS and max(clean) < (1 + t.PROBE) * min(clean)
     judges = steady or abs(median(clean) - 1) <= t.SLOPE_WITHIN
-    why = f"its slope along the gradient is {median(clean):.2f} of the norm"
+    why = f"a small step changes it {median(clean):.2f} times as much as its gradient predicts"
     return _conclude(step, judges, why)
 
 
 def _conclude(step: StepContext, judges: bool, why: str) -> tuple[bool, list[Action]]:
     step.run.cannot_judge = not judges
-    reason, message = "loss_judges", f"the loss is taken to tell better weights from worse: {why}"
+    reason, message = "loss_judges", f"a lower loss means better weights in this run ({why})"
     if not judges:
-        left = "spikes, divergence and non-finite steps are still answered"
         reason = "loss_cannot_judge"
-        message = f"the loss cannot judge the weights, as {why}; {left}"
+        message = (
+            f"a lower loss need not mean better weights in this run ({why}), so a loss that merely "
+            "rises is left alone"
+        )
     return judges, [notice(reason, message)] if step.run.first_time(reason) else []

@@ -71,7 +71,7 @@ class Planner:
         if (at_risk := phases.at_risk.get(index)) is None:
             return
         if at_risk.logged is not None:
-            done = "let go of the clip" if limit is None else f"raised the clip to {number(limit)}"
+            done = "stopped clipping" if limit is None else f"raised the clip to {number(limit)}"
             self.log("loosen_clip", finding.adding(f"; {done}"))
             logged = self.plan.decisions.pop()
             self.plan.decisions.append(

@@ -65,7 +65,7 @@ def _accept_rise(planner: Planner, rise: a.AcceptRise) -> None:
     if not run.first_time("data_changed"):
         phases.healthy.tolerated_loss_rise = rise.size
     if not phases.divergence.is_runaway:  # that is no change of data, and has been said
-        done = rise.finding.adding("; took that as normal")
+        done = rise.finding.adding("; the guard takes the new loss as normal")
         planner.log("rebaseline", done, old_loss=rise.old_loss)
     if rise.finding.reason == "data_changed":
         if rise.size > t.ABSURD * abs(rise.old_loss):
@@ -77,11 +77,14 @@ def _accept_rise(planner: Planner, rise: a.AcceptRise) -> None:
 
 def _raise_cap(planner: Planner, early: bool) -> None:
     lr_cap, cooldown = planner.run.lr_cap, planner.phases.cooldown
-    before, why = lr_cap.rate, a.Finding("calm", f"{cooldown.wait} calm steps")
+    before, why = (
+        lr_cap.rate,
+        a.Finding("calm", f"the run has been stable for {cooldown.wait} steps"),
+    )
     if early:
-        why = a.Finding("too_deep", "the deeper cut learnt far more slowly")
+        why = a.Finding("too_deep", "the still lower learning rate learnt far more slowly")
     lr_cap.double()
     cooldown.begin(planner.step.seen.step)
-    done = "lifted the cut" if lr_cap.cap is None else "doubled the cap"
+    done = "removed the cut" if lr_cap.cap is None else "eased the cut"
     moved = f"the learning rate goes from {before:.3g} to {lr_cap.rate:.3g}"
     planner.log("relax", why.adding(f"; {done}, so {moved}"), before)

@@ -66,8 +66,7 @@ def try_remedy(planner: Planner, finding: Finding, damaged: bool, judge: bool = 
         return
     if lack.reason != "too_late":
         cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
-        until = f"at this rate, no remedy is tried for that until step {cooldown.until}"
-        planner.log("warn", lack.adding(f". The run is finite: {until}", "stood_down"))
+        planner.log("warn", lack.adding("; the run goes on as it is", "stood_down"))
     elif run.first_time("too_late"):
         planner.log("warn", lack, notice=True)
 
@@ -84,7 +83,10 @@ def try_deeper_cut(planner: Planner) -> None:
     reach = min(t.LONGEST_TRIAL, planner.step.config.max_rollback_steps)
     if run.budgets.updates - first.updates > reach:
         return
-    finding = Finding("deeper_cut", "the cut has held, but it may not be deep enough")
+    finding = Finding(
+        "deeper_cut",
+        "the run is stable now, but it may learn better at a still lower learning rate",
+    )
     if _go_back(planner, finding, first, t.CUT, t.SHORTEST_TRIAL, ahead=False) is None:
         assert phases.trial is not None
         phases.trial.is_deeper_cut = True
@@ -107,9 +109,9 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
     step, run, phases = planner.step, planner.run, planner.phases
     trial, replaced = phases.trial, run.history.pre_rollback_state
     assert trial is not None
-    lost = Finding("no_better", "the remedy did no better than what it replaced")
+    lost = Finding("no_better", "since the rollback the run has done no better than before it")
     if trial.is_deeper_cut:
-        lost = Finding("deep_enough", "a deeper cut did no better")
+        lost = Finding("deep_enough", "the still lower learning rate did no better")
     phases.end_trial(run.history)
     if replaced is not None and restore:
         planner.log(
@@ -133,7 +135,7 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
     if not trial.is_deeper_cut:
         phases.cooldown.begin(step.seen.step, lost_at=run.lr_cap.rate)
     if (rate := run.lr_cap.rate) != before:
-        done = f"; took the cut back, so the learning rate is {rate:.3g}"
+        done = f"; the learning rate goes back to {rate:.3g}"
         planner.log("relax", lost.adding(done), before)
 
 
@@ -214,23 +216,29 @@ def _go_back(
         return finding.adding(", and there is no snapshot to go back to", "no_snapshot")
     target, rates = cut.aim(run, sound, share) if share and run.lr_cap.rate > 0 else (sound, None)
     if (allowed := planner.within_reach(target)) is not target:
-        finding = finding.adding(", and its onset lies further back than max_rollback_steps allows")
+        finding = finding.adding(", and it began further back than max_rollback_steps allows")
         if allowed is None:
             return finding.adding(", and no snapshot is nearer", "rollback_too_far")
         target = allowed
     if budgets.rollbacks > config.max_rollbacks - 1:
-        return finding.adding(", and the rollbacks are spent", "rollback_budget")
+        return finding.adding(", and max_rollbacks allows no more rollbacks", "rollback_budget")
     if rates and budgets.cuts > config.max_lr_cuts - 1:
-        return finding.adding(", and the rate cuts are spent", "cut_budget")
+        return finding.adding(
+            ", and max_lr_cuts allows no more cuts of the learning rate", "cut_budget"
+        )
     discarded = budgets.updates - target.updates
     if not ahead and shortest != 0 and _could_end_worse(step, target):
-        unknown = ", but the guard cannot tell if enough steps are left to try a lower rate"
+        unknown = (
+            ", but the guard cannot tell if enough steps are left to try a lower learning rate"
+        )
         return finding.adding(unknown, "too_late")
     if shortest is not None:
         longest = min(t.LONGEST_TRIAL, config.max_rollback_steps)  # losing it discards as many
         length = shortest and min(max(discarded, shortest), longest)
         if length and not ahead and step.seen.remaining < discarded + length:
-            return finding.adding(", but too few steps are left to repay a trial", "too_late")
+            return finding.adding(
+                ", but too few steps are left to try a lower learning rate", "too_late"
+            )
         if not (_open_trial(planner, target, length, ahead) or ahead or not length):
             return finding.adding(", and there is no room to set the live weights aside", "no_room")
     elif phases.trial is not None:  # the challenger begins again
@@ -243,11 +251,17 @@ def _go_back(
     if rates:
         before, budgets.cuts = run.lr_cap.rate, budgets.cuts + 1
         run.lr_cap.cut(rates)
-        why = "the rate is the likely cause" if ahead else "a lower rate may do better"
+        why = (
+            "too high a learning rate is the likely cause"
+            if ahead
+            else "a lower learning rate may do better"
+        )
         planner.log(
             "lower_lr", Finding(finding.reason, f"{why}; {messages.cut(run.lr_cap)}"), before
         )
-        planner.let_go_of_clips(Finding(finding.reason, "the cut takes its place"))
+        planner.let_go_of_clips(
+            Finding(finding.reason, "the lower learning rate makes the clip unnecessary")
+        )
         cooldown.is_guess = target.updates <= t.HISTORY and not target.progress.is_steady
     planner.restore(target)
     return None

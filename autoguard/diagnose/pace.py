@@ -55,5 +55,6 @@ def _knocked_back(losses: list[float]) -> Iterator[Fault]:
     first, early, late = losses[0], losses[1 : t.BLOCK], losses[t.BLOCK :]
     peak, level = max(map(min, pairwise(early))), stats.median(late)
     least = max(BUMP * stats.noise(late), t.NOISES * abs(first - level))
-    if least < peak - first < t.OUTLIER * abs(first):  # beyond that, the rate is absurd
+    at_once = losses[1] - first > least / 2  # a loss that climbs by itself takes longer
+    if at_once and least < peak - first < t.OUTLIER * abs(first):  # beyond that, it is the rate
         yield Fault("fresh_optimizer", details={"from": first, "to": peak})

@@ -76,14 +76,14 @@ class Engine:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # An argument, since at exit this module's names may be gone.
         if hasattr(self, "_process") and not is_finalizing():
-            self.abandon("finished")
+            self.abandon()
 
-    def abandon(self, outcome: str) -> None:
+    def abandon(self, error: BaseException | None = None) -> None:
         """For a run that nobody has ended. It writes the summary, and leaves the model alone."""
         if self._process == os.getpid():  # and not a forked loader worker
             if (writer := self._run.recorder.writer) is not None:
                 writer.close()  # the collector may have closed its file; a write opens it again
-            self.finish(outcome)
+            ending.finish(self._run, "finished", error)
 
     # The step.
 
@@ -166,6 +166,10 @@ class Engine:
     def journal_to(self, write: Callable[[list[str]], Any]) -> None:
         """Until `release`, the first rank calls it with the recent decisions at each new one."""
         self._run.recorder.journal_to = write
+
+    def leave_out_first_line(self) -> None:
+        """That on the snapshots, for a caller that prints a line of its own."""
+        self._run.recorder.has_greeted = True
 
     def check_ids(self, model: nn.Module | None) -> None:
         """Of its embedding tables, in the coming forward passes. None ends that."""
@@ -448,8 +452,8 @@ class Engine:
             self.finish("interrupted")
 
     def finish(self, outcome: str = "finished") -> None:
-        """Not collective."""
-        ending.finish(self._run, outcome)
+        """Not collective. An exception that is on its way up counts as what has ended the run."""
+        ending.finish(self._run, outcome, sys.exc_info()[1])
 
     # Checkpoints.
 
@@ -482,7 +486,7 @@ class Engine:
         if stored is not None:
             saved, policy, tally = checkpoint.load(stored, run.config)
             if (saved.step, tally) != (run.step, run.recorder.tally):  # accelerate loads its save
-                ending.write_summary(run, "interrupted")
+                ending.write_summary(run, "interrupted", {})
                 run.recorder.resume(tally)
                 run.recorder.thinner.load_state_dict(saved.thinner)
             run.step, run.policy, run.scale.usable = saved.step, policy, saved.usable_scale
@@ -549,6 +553,6 @@ _living: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 @atexit.register
 def _abandon_all() -> None:
-    crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for engine in list(_living):
-        engine.abandon("interrupted" if crashed else "finished")
+        engine.abandon(error)

@@ -7,12 +7,16 @@ from typing import Any, NoReturn
 from autoguard.act import interrupts
 from autoguard.act.rates import adam_settings
 from autoguard.act.salvage import Files, Salvage
+from autoguard.act.tree import size_of
 from autoguard.decide.plan import Plan
 from autoguard.diagnose import stopping
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import explain
 from autoguard.engine import checkpoint, evidence, fast_path, saved_rates, snapshots
-from autoguard.engine.run import Run
+from autoguard.engine.run import KeptWeights, Run
+from autoguard.record.text import describe_error
+
+AS_GOOD = 0.25  # of a loss; within that, newer weights are preferred
 
 
 def halt(run: Run, fault: Fault, situation: str) -> None:
@@ -57,13 +61,17 @@ def salvage(run: Run, step: int, rank_with_batch: int | None = None) -> Salvage:
     return Salvage(folder, step, run.state, ranks, guard, run.scale.scaler, batch)
 
 
-def finish(run: Run, outcome: str) -> None:
-    """Writes the summary and removes the hooks. Not collective. A later step starts anew."""
+def finish(run: Run, outcome: str, error: BaseException | None = None) -> None:
+    """Writes the summary and removes the hooks. Not collective. A later step starts anew.
+
+    `error` is the exception that is ending the program, if one is.
+    """
     fast_path.catch_up(run)
     if run.ranks.size == 1 and run.first_step is not None and run.boundary.unreported:
         snapshots.share_setbacks(run)
     let_go_of_model(run)
-    write_summary(run, outcome)
+    write_summary(run, *((outcome, {}) if outcome == "stopped" else _how_it_ended(outcome, error)))
+    run.weights_before_rise = None
     run.first_step = run.bounds = run.store = run.before_update = run.comparison = None
 
 
@@ -75,7 +83,7 @@ def let_go_of_model(run: Run) -> None:
     interrupts.release()
 
 
-def write_summary(run: Run, outcome: str) -> None:
+def write_summary(run: Run, outcome: str, ended_by: dict[str, Any]) -> None:
     known, of_adam = run.policy.run, adam_settings(run.state.optimizers)
     groups = zip(run.state.places(), of_adam, known.lr_cap.groups, strict=False)
     rates: list[dict[str, Any]] = [
@@ -83,5 +91,41 @@ def write_summary(run: Run, outcome: str) -> None:
         | {"final_lr": max(group.scheduled, 0.0) * group.scale}
         for place, adam, group in groups
     ]
+    for group_rates, size in zip(rates, known.update_per_lr, strict=False):
+        group_rates["update_at_peak"] = size * group_rates["peak_lr"]
     facts = {"rates": rates, "several_losses": known.has_several_losses(run.step)}
-    run.recorder.finish(run.step, outcome, facts)
+    facts |= {"ended_by": ended_by} if ended_by else {}
+    run.recorder.finish(run.step, outcome, facts, partial(_save_weights_before_rise, run))
+
+
+def keep_weights_before_rise(run: Run, old_loss: float) -> None:
+    """A higher loss has been taken as normal. If it stays, the user may want these weights."""
+    kept, best, store = run.weights_before_rise, run.policy.history.best(), run.store
+    if store is None or best is None or run.recorder.writer is None:
+        return
+    is_as_good = kept is None or old_loss - kept.loss <= abs(kept.loss) * AS_GOOD
+    if is_as_good and store.nbytes + sum(map(size_of, run.state.weights)) <= store.budget:
+        run.weights_before_rise = None  # freed first
+        if values := store.model_on_host(best.key):
+            run.weights_before_rise = KeptWeights(best.step, old_loss, values)
+
+
+def _save_weights_before_rise(run: Run) -> dict[str, Any] | None:
+    if (kept := run.weights_before_rise) is None or not run.recorder.leads:
+        return None
+    path = salvage(run, kept.step).write_weights(kept.values)
+    return {"step": kept.step, "path": path} if path else None
+
+
+def _how_it_ended(outcome: str, error: BaseException | None) -> tuple[str, dict[str, Any]]:
+    """The outcome, and the exception, the signal or the exit status behind it."""
+    cause = dict(interrupts.order_to_end())
+    if isinstance(error, SystemExit):
+        cause["exit_status"] = error.code
+    elif isinstance(error, KeyboardInterrupt):
+        cause["signal"] = "SIGINT"
+    elif error is not None and not isinstance(error, StopIteration):
+        cause["exception"] = describe_error(error)
+    if status := cause.pop("exit_status", None):
+        cause["exit_status"] = status if isinstance(status, int) else 1
+    return "interrupted" if cause else outcome, cause

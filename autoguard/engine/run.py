@@ -6,9 +6,10 @@ import math
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 
 from autoguard.act import interrupts
 from autoguard.act.comparison import Comparison
@@ -37,6 +38,12 @@ from autoguard.record.recorder import Recorder
 from autoguard.record.types import Decision
 
 FastStep = tuple[float | None, float, list[float]]  # its loss, its norm and its learning rates
+
+
+class KeptWeights(NamedTuple):
+    step: int
+    loss: float
+    values: dict[int, Tensor]  # on the host, by the id of the live tensor
 
 
 class Run:
@@ -99,6 +106,7 @@ class Run:
         self.lent: int | None = None  # one that stands in for the live state
         self.stale: set[int] = set()  # optimizers whose gradient is from replaced weights
         self.without_state: set[int] = set()  # those that have yet to make their first update
+        self.weights_before_rise: KeptWeights | None = None
         self.told: set[str] = set()  # the setbacks that the log has named
 
     @property

@@ -211,6 +211,12 @@ def _record(run: Run, plan: Plan, now: Measured, applied: bool) -> None:
     run.publish(plan)
     with run.boundary:
         run.record_metrics(now.seen)
+        for decision in plan.decisions:
+            if (
+                decision.reason in ("data_changed", "unexplained")
+                and "old_loss" in decision.evidence
+            ):
+                ending.keep_weights_before_rise(run, decision.evidence["old_loss"])
     run.step += 1
     if plan.stop is not None:
         ending.stop(run, plan, None)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from autoguard.act import portable
+from autoguard.act import interrupts, portable
 from autoguard.act.comparison import Comparison
 from autoguard.diagnose import settings
 from autoguard.diagnose.diagnosis import Fault
@@ -14,6 +14,7 @@ from autoguard.engine.run import Run
 
 def start(run: Run) -> None:
     run.join_ranks()
+    interrupts.forget_order_to_end()
     run.replicated = support.check_running(run.state, run.ranks)
     run.first_step = run.step
     try:

@@ -18,7 +18,6 @@ from autoguard.integrations.base import Method
 from autoguard.launch.runs import AttachedEngine
 from autoguard.launch.script import TRAINERS, Script, is_called_by
 
-_script = cache(Script)
 _ours: "weakref.WeakSet[Method]" = weakref.WeakSet()
 _inside = threading.local()  # by name: whether such a method is running, which may call its base's
 
@@ -40,6 +39,11 @@ def note_scheduler(scheduler: Any) -> None:
 def watch_deepspeed(engine: Any) -> None:
     if engine.optimizer is not None and not is_called_by(*TRAINERS):
         AttachedEngine(engine)
+
+
+@cache
+def _script() -> Script:
+    return Script()
 
 
 def _take_over(kind: type, name: str, replacement: Method) -> None:

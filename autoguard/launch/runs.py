@@ -28,8 +28,8 @@ MOST_LOSSES = 4096  # of one step
 LOG = str(Path(OWN_FOLDER, DEFAULT_NAME).absolute())
 NO_LOSS = "it sees no loss, so only the gradient is watched"
 LOSS_ALONE = (
-    "it cannot evaluate a batch again, as no module returns the loss, so a loss that merely stays "
-    "high is seldom answered"
+    "no module returns the loss, so the guard cannot evaluate a batch again, and will seldom act "
+    "on a loss that is merely high"
 )
 
 
@@ -144,6 +144,7 @@ class LoopGuard(Attached):
     def end(self) -> None:
         """An optimizer that steps again gets a new guard."""
         self._engine.give_up_trial()
+        self._engine.abandon()  # an exception that is being handled has nothing to do with it
         self._end("finished")
         for member in self._members:
             member.guard, member.steps = None, 0

@@ -10,7 +10,7 @@ from autoguard.record.evidence import bad_rows, batch_name, blames_data
 from autoguard.record.incidents import CALM_STEPS, find_incidents
 from autoguard.record.lineage import Lineage, standing_remedies
 from autoguard.record.segments import Segment
-from autoguard.record.text import capital, count, number, plain
+from autoguard.record.text import count, number, plain
 from autoguard.record.types import Decision, Metrics
 from autoguard.record.verdict import BUGS, judge
 
@@ -18,6 +18,8 @@ SAME_RATE = 0.99  # of a rate; closer than this, two rates count as one
 SAME_NORM = 1e-3  # relative; how far rounding moves a norm that was clipped to a limit
 CLIPPED_ROWS = 10  # logged norms at one round limit, which chance does not give
 WORTH_A_RERUN = 0.1  # of the steps, lost or trained at over twice the rate that held
+INNOCENT = 0.2  # of the fastest group's updates; a group whose own were smaller is not to blame
+CANNOT_TELL = "Unjudged"  # the topic of a note that says so
 BATCHES_NAMED = 5  # for each origin; `autoguard log` lists them all
 ORIGINS_NAMED = GROUPS_NAMED = 3
 
@@ -45,18 +47,21 @@ def advise(run: Sequence[Segment]) -> Advice:
     text, peak = _rate_that_held(past, verdict.is_bad)
     rates = _for_each_group(summary.get("rates"), peak)
     worth_it, why_again = _why_rerun(lost, steps, past.rows, peak)
-    doubtful = verdict.status == "unjudged" or (verdict.is_bad and verdict.status != "stopped")
+    unjudged = verdict.status == "unjudged"
+    doubtful = unjudged or (verdict.is_bad and verdict.status != "stopped")
     faults = {d.reason: d for d in past.decisions if d.action == "warn" and d.reason in _FAULTS}
     unchecked = {d.message: d for d in past.decisions if d.reason == "unchecked_state"}
     spikes = causes.spikes_of_the_model(find_incidents(run))
     topics = {
-        "Warning": [f"{verdict.headline}. {verdict.detail}"] * doubtful,
+        CANNOT_TELL if unjudged else "Warning": [f"{verdict.headline}. {verdict.detail}"]
+        * doubtful,
+        "Weights": [_older_weights(summary.get("weights_before_rise"))],
         "Fault": [
             f"At step {d.step:,}: {d.message}"
             for d in faults.values()
             if not (doubtful and d.message in verdict.detail)
         ],
-        "Rate": [text, *_group_notes(rates)],
+        "Rate": [" ".join(filter(None, [text, *_peaks_to_try(rates, peak)]))],
         "Rerun": [why_again],
         "Clipping": causes.clip_notes(spikes, past, verdict.is_bad),
         "Adam": causes.adam_notes(spikes, past, rates),
@@ -78,7 +83,7 @@ def _rate_that_held(past: Lineage, went_badly: bool) -> tuple[str, float | None]
     cut = f"cut the learning rate from {number(failed)} at step {first.step:,}"
     if not first.applied:
         peak = first.lr_after or 0
-        return f"The guard would have {cut}. Try a peak of {number(peak)}.", peak
+        return f"The guard would have {cut}.", peak
     if went_badly:
         return f"The guard {cut}, as far as {lowest}, and that was not enough.", None
     # A rate has held if the run went on calmly after using it.
@@ -87,8 +92,9 @@ def _rate_that_held(past: Lineage, went_badly: bool) -> tuple[str, float | None]
     if not tried:
         return f"The guard {cut}, as far as {lowest}. Too few steps followed to judge that.", None
     if (held := max(tried)) >= SAME_RATE * failed:
-        return f"The guard {cut}, but {number(held)} held later. Try a longer warm-up.", None
-    return f"The guard {cut}. The highest that held was {number(held)}: try it as the peak.", held
+        later = f"later the run was stable at {number(held)}"
+        return f"The guard {cut}, but {later}. Try a longer warm-up.", None
+    return f"The guard {cut}, and the run was stable at {number(held)}.", held
 
 
 def _for_each_group(logged: Any, peak: float | None) -> list[dict[str, Any]]:
@@ -100,30 +106,43 @@ def _for_each_group(logged: Any, peak: float | None) -> list[dict[str, Any]]:
         if isinstance(group, dict) and all(isinstance(group.get(n), int | float) for n in numbers)
     ]
     caps = [cap if isinstance(cap := g.get("cap"), float) else g["peak_lr"] for g in groups]
+    # The guard cuts every group, though one of them may have done all the harm.
+    updates = [size if isinstance(size := g.get("update_at_peak"), float) else 0.0 for g in groups]
     return [
-        {**g, "advised_lr": min(peak * cap / max(caps), g["peak_lr"]) if peak and cap else None}
-        for g, cap in zip(groups, caps, strict=True)
+        {**group, "advised_lr": None}
+        if not (peak and cap) or 0 < size < INNOCENT * max(updates)
+        else {**group, "advised_lr": min(peak * cap / max(caps), group["peak_lr"])}
+        for group, cap, size in zip(groups, caps, updates, strict=True)
     ]
 
 
-def _group_notes(groups: Sequence[dict[str, Any]]) -> Iterator[str]:
-    """Groups that differ only in their weight decay share a line."""
-    lines: dict[str, list[str]] = {}
-    for group in (each for each in groups if each["factor"] < SAME_RATE or each["advised_lr"]):
-        text = (
-            f"the configured peak was {number(group['peak_lr'])}; the run ended at "
-            f"{number(group['factor'])} times its schedule, a rate of {number(group['final_lr'])}."
-        )
-        if group["advised_lr"] and groups[1:]:
-            text += f" Try a peak of {number(group['advised_lr'])}."
+def _peaks_to_try(groups: Sequence[dict[str, Any]], peak: float | None) -> Iterator[str]:
+    """Groups that differ only in their weight decay share a sentence."""
+    changes: dict[str, list[str]] = {}
+    for group in (each for each in groups if each["advised_lr"]):
+        change = f"{number(group['advised_lr'])} in place of {number(group['peak_lr'])}"
         name = f" ({plain(group['name'])})" if group.get("name") else ""
         place = f"optimizer {group['optimizer']}, group {group['group']}{name}"
-        lines.setdefault(text, []).append(place)
-    for text, places in list(lines.items())[:GROUPS_NAMED]:
-        everywhere = len(places) == len(groups)
-        yield capital(text) if everywhere else f"In {' and '.join(places)}: {text}"
-    if len(lines) > GROUPS_NAMED:
+        changes.setdefault(change, []).append(place)
+    if peak and not groups:
+        yield f"Try a peak learning rate of {number(peak)}."
+    for change, places in list(changes.items())[:GROUPS_NAMED]:
+        where = "" if len(places) == len(groups) else f" for {' and '.join(places)}"
+        yield f"Try a peak learning rate of {change}{where}."
+    if len(changes) > GROUPS_NAMED:
         yield "`autoguard log --advice` lists every group."
+    elif changes and not all(group["advised_lr"] for group in groups):
+        yield "The other groups made far smaller updates, so keep their learning rates."
+
+
+def _older_weights(saved: Any) -> str:
+    if not isinstance(saved, dict):
+        return ""
+    return (
+        f"The weights of step {plain(saved.get('step'))}, from before the loss rose, are in "
+        f"{plain(saved.get('path'))}. Load them with "
+        'model.load_state_dict(torch.load(path)["model"], strict=False).'
+    )
 
 
 def _why_rerun(
@@ -133,12 +152,10 @@ def _why_rerun(
     cost = f"{lost:,} of {count(steps, 'step')} were discarded or skipped"
     fast = [row.step for row in rows if peak and (row.lr or 0) > 2 * peak]
     if lost >= max(WORTH_A_RERUN * steps, CALM_STEPS / 2):
-        why = "while the schedule and the data went on"
-    elif fast and fast[-1] - fast[0] >= WORTH_A_RERUN * steps:
-        why = "and the weights keep steps at over twice that rate"
-    else:
-        return False, f"Only {cost}." if peak else ""
-    return True, f"A rerun is worth it: {cost}, {why}."
+        return True, f"A rerun is worth it: {cost}, and nothing made up for them."
+    if fast and fast[-1] - fast[0] >= WORTH_A_RERUN * steps:
+        return True, "A rerun is worth it: many steps used over twice that learning rate."
+    return False, ""
 
 
 def _data_notes(run: Sequence[Segment]) -> Iterator[str]:

@@ -33,7 +33,7 @@ def clip_notes(spikes: Sequence[Decision], past: Lineage, went_badly: bool) -> I
     outcome = ", and that was not enough. Try a tighter clip" if went_badly else ". Try that clip"
     yield (
         f"From step {first.step:,} the guard {verb} the gradient, to a norm as low as {limit}"
-        f"{outcome} from the first step on: max_norm, gradient_clip_val or max_grad_norm."
+        f"{outcome} from the first step on, with clip_grad_norm_ or your trainer's setting."
     )
 
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import median, median_low, quantiles
 
 from autoguard.predict.setback import allowed_rise
@@ -20,9 +20,9 @@ RUN_SETBACK = 0.2  # of the loss's scale; the lowest of many levels is a lucky o
 
 class LossCurve:
     def __init__(self, rows: Sequence[Metrics]) -> None:
-        known = [(row.step, row.loss) for row in rows if row.loss is not None]
-        self._steps = [step for step, _ in known]
-        self._losses = [loss if math.isfinite(loss) else math.inf for _, loss in known]
+        self._steps = [row.step for row in rows if row.loss is not None]
+        known = (row.loss for row in rows if row.loss is not None)
+        self._losses = [loss if math.isfinite(loss) else math.inf for loss in known]
 
     def __len__(self) -> int:
         return len(self._losses)
@@ -75,6 +75,11 @@ class LossCurve:
         gain = median_low(self._losses[:LEVEL_ROWS]) - then
         scale = max(abs(then), gain / 2 if math.isfinite(gain) else 0)
         return now - then > allowed_rise(self.noise, least=share * scale)
+
+    def high_since(self, loss: float) -> int:
+        """The step that best divides earlier losses below this from the last ones above it."""
+        surplus = list(accumulate(1 if each > loss else -1 for each in reversed(self._losses)))
+        return self._steps[-1 - surplus.index(max(surplus))]
 
     def setback(self, after: int) -> str:
         """Says how the loss ended above its best level since this step, if it did."""

@@ -25,9 +25,9 @@ INTENDED = ("expected_change", "weights_edited")  # the user changed the loss or
 _RESULTS = {
     "stopped": "the guard stopped the run",
     "observed": "nothing was changed: these decisions were not applied",
-    "undone": "the remedy did no better, and was taken back",
-    "data changed": "the data changed: older weights did as badly on the same batches",
-    "unexplained": "the new level was taken as normal, though its cause was not measured",
+    "undone": "the rollback did not help, so it was undone",
+    "data changed": "the data changed: older weights did no better on the same batches",
+    "unexplained": "the loss stayed higher, and the guard could not tell why",
 }
 
 
@@ -90,6 +90,8 @@ class Incident:
         # The next incident may have begun long before its first decision, so it is enough that
         # the loss came back in between.
         loss = levels[-1] if self.until is None else min(levels)
+        if self.curve.is_worse(later := min(levels[len(levels) // 2 :]), levels[0], SETBACK):
+            return f"the loss climbed on, from {number(levels[0])} to {number(max(later, loss))}"
         if self._before is not None and self.curve.is_worse(loss, self._before, SETBACK):
             return f"the loss stayed at {number(loss)} (before: {number(self._before)})"
         # A slow failure has already moved the usual loss by the time of its first decision.
@@ -140,8 +142,8 @@ class Incident:
         if self.outcome == "open":
             return f"too early to tell: the log ends within {CALM_STEPS} steps"
         text = f"settled: no decision in the next {CALM_STEPS} steps"
-        if (loss := self.curve.level(self.last_step, self.last_step + CALM_STEPS)) is not None:
-            text += f", loss then {number(loss)}"
+        if levels := self.curve.levels(self.last_step, self.until):
+            text += f", and the loss came to {number(min(levels))}"
             text += "" if self._before is None else f" (before: {number(self._before)})"
         return text
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from autoguard.record.advice import advise
+from autoguard.record.advice import CANNOT_TELL, advise
 from autoguard.record.evidence import whereabouts
 from autoguard.record.incidents import EASINGS
 from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
 from autoguard.record.text import count, describe_error, printable
 from autoguard.record.types import Decision, Metrics
-from autoguard.record.verdict import no_gain
+from autoguard.record.verdict import back_to_untrained, how_it_ended, no_gain
 from autoguard.record.writer import LogWriter, MetricsThinner, Row
 
 if TYPE_CHECKING:
@@ -32,8 +32,13 @@ FIRST_ROWS = 20  # of those, which say where the run began
 # These can come at every step, so `logging` gets only the first few and every doubling after.
 FREQUENT = frozenset({"tighten_clip", "skip", "warn", "rescale"})
 SHOWN_IN_FULL = 3
+# Nobody need act on these, so they are in the log, and on the console only at the level INFO.
+QUIET = {"loss_judges", "loss_cannot_judge", "rising_risk", "expected_change", "new_stage"}
 KEPT_LINES = 200  # of the journal, which is sent whole each time
 COLUMNS = ("step", "loss", "grad_norm", "risk", "lr", "clip_norm")
+
+# Writes the weights from before a lasting rise of the loss. Gives their `step` and `path`.
+SaveOlder = Callable[[], dict[str, Any] | None]
 
 
 @dataclass
@@ -67,14 +72,16 @@ class Tally:
         return {name: getattr(self, name) for name in names}
 
     def describe(self, steps: int) -> str:
-        rare = {"lost to fp16 overflow": self.overflowed, "held": self.held}
-        parts = [f"{self.applied:,} applied", f"{self.skipped:,} skipped"]
-        parts += [f"{number:,} {name}" for name, number in rare.items() if number]
-        actions = ", ".join(f"{number:,} {action}" for action, number in self.actions.items())
-        return (
-            f"{count(steps, 'step')}, {', '.join(parts)}, {self.discarded:,} discarded by "
-            f"rollbacks; decisions: {actions or 'none'}"
-        )
+        lost = {
+            "skipped": self.skipped,
+            "lost to fp16 overflow": self.overflowed,
+            "spent on a rollback or a stop": self.held,
+            "discarded by rollbacks": self.discarded,
+        }
+        parts = [count(steps, "step"), *(f"{n:,} {what}" for what, n in lost.items() if n)]
+        done = [(action, n) for action, n in self.actions.items() if action != "warn"]
+        actions = ", ".join(f"{n:,} {action}" for action, n in done)
+        return f"{', '.join(parts)}; {f'decisions: {actions}' if done else 'nothing was changed'}"
 
 
 class Recorder:
@@ -91,6 +98,7 @@ class Recorder:
         self.writer = None if log_path is None else LogWriter(log_path)
         self.thinner = MetricsThinner(self._write_metrics)
         self.leads = True  # of several ranks, only the first writes and speaks
+        self.has_greeted = False  # by some other means
         self.latest: Row | None = None
         self.on_decision = on_decision
         self.journal_to: Callable[[list[str]], Any] | None = None  # a trainer's loggers
@@ -145,6 +153,10 @@ class Recorder:
             self.clipped.append(Metrics(step=step, grad_norm=norm, clip_norm=limit))
         self.thinner.add(row)
 
+    def greet(self, message: str) -> None:
+        if not self.has_greeted:
+            self.say(message)
+
     def say(self, message: str, notable: bool = False) -> None:
         if self.leads:
             # Where logging was never set up, Python shows nothing below a warning.
@@ -157,7 +169,9 @@ class Recorder:
         if self._shown[topic, message] == 1:
             logger.warning("autoguard: %s: %s", topic, message)
 
-    def finish(self, step: int, outcome: str, facts: dict[str, Any]) -> None:
+    def finish(
+        self, step: int, outcome: str, facts: dict[str, Any], save_older: SaveOlder = lambda: None
+    ) -> None:
         """`facts` are the fields of the summary that only the engine knows."""
         if not self._open:
             return
@@ -166,16 +180,17 @@ class Recorder:
         fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step, **facts}
         notes: list[str] = []
         try:
-            fields["rates"], notes = self._look_back(step, fields)
+            fields["rates"], notes = self._look_back(step, fields, save_older)
         except Exception:
             # The run has done its work, and must not fail over a remark.
             logger.exception("autoguard: could not draw up advice for the next run")
         tally, message = self.tally, self.tally.describe(step)
         fields |= {**tally.counts(), "actions": tally.actions, "message": message}
         self._write("summary", {**fields, "advice": notes})
-        lines = [f"{outcome}: {message}", *notes]
+        lines = [f"{outcome}{how_it_ended(fields)}: {message}"]
+        lines += [note for note in notes if not note.startswith(CANNOT_TELL)]
         for line in lines:
-            self.say(line, notable=bool(tally.actions))
+            self.say(line, notable=bool(lines[1:]) or not tally.actions.keys() <= {"warn"})
         self._add_to_journal(lines)
         self._journal.clear()
         if self.writer is not None:
@@ -185,7 +200,9 @@ class Recorder:
         # A copy that trains opens a segment of its own; one that does not writes nothing.
         return {**vars(self), "_open": False, "journal_to": None}
 
-    def _look_back(self, step: int, summary: dict[str, Any]) -> tuple[list[Any], list[str]]:
+    def _look_back(
+        self, step: int, summary: dict[str, Any], save_older: SaveOlder
+    ) -> tuple[list[Any], list[str]]:
         """The advised rates and the notes that this segment alone supports."""
         segment = Segment(self.tally.run_id, self.tally.segment, None, self._config, summary)
         for decision in self.decisions:
@@ -197,6 +214,8 @@ class Recorder:
             message = f"the run has not learnt: {evidence}"
             warning = Decision(step=step, action="warn", reason="not_learning", message=message)
             self.decide(replace(warning, evidence={"notice": True}))
+        if back_to_untrained(Lineage([segment])) and (saved := save_older()):
+            summary["weights_before_rise"] = saved
         advice = advise([segment])
         return advice.rates, [f"{label}: {text}" for label, text in advice.notes]
 
@@ -216,7 +235,9 @@ class Recorder:
                 return
             tail = f" ({times} of these so far; not all are shown)"
         if self.leads:
-            level = logging.INFO if decision.action in EASINGS else logging.WARNING
+            is_remark = decision.action in ("warn", "rebaseline") and decision.reason in QUIET
+            quiet = decision.action in EASINGS or (is_remark and decision.applied)
+            level = logging.INFO if quiet else logging.WARNING
             text = printable(decision.message + whereabouts(decision))
             text += "" if decision.applied else " (observed only)"
             logger.log(level, "autoguard: step %d: %s%s", decision.step, text, tail)

@@ -46,7 +46,7 @@ class Decision:
     time: float | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Metrics:
     """What the guard measured at one step.
 

@@ -1,12 +1,13 @@
 """Says how a run went, as far as its log can show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Any, NamedTuple
 
 from autoguard.record.causes import CLIPS
 from autoguard.record.evidence import measure
-from autoguard.record.incidents import Incident, find_incidents
+from autoguard.record.incidents import INTENDED, SETBACK, Incident, find_incidents
 from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
 from autoguard.record.text import capital, count, number, plain
@@ -17,6 +18,8 @@ LEAST_GAIN = 0.02  # of the first loss
 CLEAR_NOISE = 0.05  # of the first loss
 ZERO_RATE = 1e-6  # of the peak; a decay that is stepped too often never quite gets there
 RECOVERED = 0.01  # of the loss at which a run was seen to diverge
+SOME_LOST, MOST_LOST = 0.25, 0.75  # of what a run had gained from its first loss to its best
+BY_SIGNAL = 128  # by custom, an exit status above this names a signal
 MUCH = 0.3  # of the steps at that rate, or of the trainable tensors idle
 
 # Reasons: bugs that spoil a run whatever its loss does, and suspicions left unanswered.
@@ -24,14 +27,14 @@ BUGS = ("uncleared_gradients", "unbounded_loss", "lost_updates")
 _SUSPICIONS = ("too_fast", "too_late", "stood_down", "no_better")
 # Warnings that come with a change: a rate held at zero, or buffers put back.
 _REPAIRS = ("negative_lr", "non_finite_buffer")
-_TONES = {"clean": "good", "rescued": "good", "troubled": "bad", "stopped": "bad"}
+_TONES = {"clean": "good", "rescued": "good", "troubled": "bad", "stopped": "bad", "crashed": "bad"}
 
 Finding = tuple[str, str]  # what ends the headline, and its evidence
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`status` is `clean`, `rescued`, `unjudged`, `troubled`, `stopped` or `unfinished`."""
+    """`status` is one of those that `diagnose/terms.md` explains."""
 
     status: str
     headline: str
@@ -59,13 +62,18 @@ def judge(run: Sequence[Segment]) -> Verdict:
     if outcome == "stopped":
         message = plain((last.summary or {}).get("message"))
         return Verdict("stopped", "The guard stopped the run", message, is_bad=True)
+    if has_crashed(last.summary or {}):
+        headline = f"The run crashed{_where(last)}{how_it_ended(last.summary or {})}"
+        problem = next(_problems(past, incidents), None)
+        detail = problem[1] if problem else "The guard saw nothing in the training to explain that."
+        return Verdict("crashed", headline, detail, is_bad=problem is not None)
     if last.last_step is None and len(run) == 1 and not finished:
         return NOTHING_RECORDED
 
     ending = "The run finished"
     if not finished:
         ending = "The run was interrupted" if outcome == "interrupted" else "The record ends"
-        ending += "" if last.last_step is None else f" at step {last.last_step:,}"
+        ending += _where(last) + how_it_ended(last.summary or {})
     for what, evidence in _problems(past, incidents):
         return Verdict(unwell, f"{ending}, but {what}", evidence, is_bad=True)
     trouble = count(len(incidents), "incident") if incidents else "no incident"
@@ -80,6 +88,37 @@ def judge(run: Sequence[Segment]) -> Verdict:
         return Verdict("unjudged", f"{ending}, but the guard cannot tell how well", doubt)
     headline = f"{ending} {'after' if incidents else 'with'} {trouble}"
     return Verdict("rescued" if remedies else "clean", headline, _cost(incidents))
+
+
+def has_crashed(summary: Mapping[str, Any]) -> bool:
+    """What a pre-emption brings down with it, such as a loader's worker, is no crash."""
+    cause = summary.get("ended_by")
+    if not isinstance(cause, dict) or "signal" in cause:
+        return False
+    status = cause.get("exit_status")
+    return "exception" in cause or (isinstance(status, int) and status <= BY_SIGNAL)
+
+
+def how_it_ended(summary: Mapping[str, Any]) -> str:
+    """In brackets: the exception, the signal or the exit status. Empty if the log has none."""
+    cause = summary.get("ended_by")
+    names = {"exception": "", "signal": "", "exit_status": "exit status "}
+    known = (
+        [(word, cause.get(key)) for key, word in names.items()] if isinstance(cause, dict) else []
+    )
+    words = ", ".join(word + plain(value) for word, value in known if value is not None)
+    return words and f" ({words})"
+
+
+def back_to_untrained(past: Lineage) -> str:
+    """Says from which step the loss was back towards the untrained model's, if it stayed there.
+
+    The data may be the cause. The model is no better for that.
+    """
+    loss = _gain_lost(past)
+    if loss is None or not MOST_LOST <= loss.share <= 2 - MOST_LOST or _why_blind(past):
+        return ""
+    return f"{loss.words}, about where the untrained model began ({number(past.curve.start)})"
 
 
 def no_gain(past: Lineage) -> str:
@@ -115,6 +154,8 @@ def _problems(past: Lineage, incidents: Sequence[Incident]) -> Iterator[Finding]
         yield "it diverged", _at(runaway)
     if _why_blind(past):
         return
+    if evidence := back_to_untrained(past):
+        yield "it lost what it had learnt", f"{capital(evidence)}."
     evidence = past.curve.setback(past.last_rebaseline)
     for incident in incidents[-1:]:
         if incident.segment is last and incident.until is None and incident.outcome == "worse":
@@ -134,6 +175,8 @@ def _doubts(past: Lineage) -> Iterator[str]:
     for change in (d for d in changes[-1:] if d.reason == "unexplained"):
         if above := curve.above(curve.end, -1, change.step):
             yield f"{_at(change)} The loss ended at {number(curve.end)}, {above}."
+    if (loss := _gain_lost(past)) and loss.share > SOME_LOST:
+        yield f"{capital(loss.words)}. That may be harder data, or a worse model."
     if _is_flat(past):
         yield f"Any gain is lost in the noise: the loss ended at {number(curve.end)}."
 
@@ -144,16 +187,44 @@ def _why_blind(past: Lineage) -> str:
     if not curve:
         return "The guard saw no loss, so it could not see the run get worse."
     if (judges := past.run[-1].config.get("loss_judges")) is not None:
-        return "" if judges else "The setting loss_judges says that the loss cannot judge."
+        return "" if judges else "The setting loss_judges says that the loss does not show that."
     if (past.run[-1].summary or {}).get("several_losses"):
-        return "The weights follow several losses in turn, as in a GAN."
+        return (
+            "Several losses take turns, as in a GAN, so a lower one need not mean a better model."
+        )
     said = [d for d in past.decisions if d.reason in ("loss_judges", "loss_cannot_judge")]
     if said and said[-1].reason == "loss_cannot_judge":
         return _at(said[-1])
     # A policy's loss begins at or below zero, and may rise or stay level as the policy learns.
     if curve.start <= curve.noise and curve.end > curve.start - curve.noise:
         return f"A loss that begins at {number(curve.start)} need not fall as the model learns."
+    # So may a critic's, whose targets grow. Older weights then do as badly on the same batches.
+    moved = [d for d in past.decisions if d.reason == "data_changed" and d.applied]
+    if moved and min(curve.levels(-1)) > curve.start - curve.noise < curve.end:
+        return f"The loss never clearly fell, and at step {moved[0].step:,} the data had changed."
     return ""
+
+
+class _GainLost(NamedTuple):
+    share: float
+    words: str
+
+
+def _gain_lost(past: Lineage) -> _GainLost | None:
+    """How far the loss ended above its best, since the last change that the user announced."""
+    announced = [d.step for d in past.decisions if d.reason in INTENDED]
+    curve, levels = past.curve, past.curve.levels(max(announced, default=-1))
+    if not levels or not curve.is_worse(curve.end, best := min(levels), SETBACK):
+        return None
+    if not (gain := curve.start - best) > curve.noise:
+        return None
+    since = curve.high_since((best + curve.end) / 2)
+    words = f"from step {since:,} on the loss stayed high, and ended at {number(curve.end)}"
+    return _GainLost((curve.end - best) / gain, f"{words} after a best of {number(best)}")
+
+
+def _where(segment: Segment) -> str:
+    return "" if segment.last_step is None else f" at step {segment.last_step:,}"
 
 
 def _is_flat(past: Lineage) -> bool:

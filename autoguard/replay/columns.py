@@ -23,6 +23,7 @@ PROGRESS = "n/total"  # stands for a counter that has no name, as in a progress 
 _STEPS = """
     globalstep globalsteps globalstepmaxsteps optimizerstep numupdates currentsteps currentstep
     step steps iteration iterations iter iters iternum itr it update updates batch batchidx
+    tenv totaltimesteps timesteps envsteps
     ntotal up s epoch ep
 """.split()  # noqa: SIM905
 SPLITS = {"split", "mode", "phase", "stage", "kind", "type", "subset"}  # may hold "val" or "test"

@@ -98,6 +98,11 @@ def read(text: str, table: Table, options: Options) -> bool:
                 beside[other].append((line.place, cell))
     for other, found in beside.items():
         _borrow(rows, other, reader.field(other), found)
+    if PROGRESS in beside and reader.best("step", tuple(rows[-1].cells)) == PROGRESS:
+        table.notes.append(
+            f"Took the counter of the lines like line {beside[PROGRESS][0][0]} for the step, as "
+            "the lines with the loss have none. If another name counts steps, give it with --step."
+        )
 
     # Many scripts end with words of their own, such as "Loss is nan, stopping".
     for line, kind in zip(lines, kinds, strict=True):

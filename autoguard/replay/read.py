@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from heapq import merge
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
@@ -56,7 +57,8 @@ def read_history(
         raise
     except (InputError, OSError, RecursionError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    points = [Point(number, *rows[row]) for row, number in steps.items()]
+    table.columns.clear()
+    points = [Point(number, *rows.pop(row)) for row, number in steps.items()]
     points = untangled(points, list(map(epochs.get, steps)), table.notes)
     return History(_with_hidden_nans(points, table.notes), counter | chosen, table.notes)
 
@@ -69,8 +71,11 @@ def _training_rows(table: Table, chosen: Mapping[str, str], marks: str) -> Rows:
             evaluated.update(row for row, label in column.items() if str(label) in labels)
     if evaluated:
         table.notes.append(f"Left out {count(len(evaluated), 'row')} marked as evaluation.")
-    places = sorted(set().union(*(table.columns[name] for name in chosen.values())) - evaluated)
+    filled = merge(*(sorted(table.columns[name]) for name in chosen.values()))
+    places = [place for place, _ in groupby(filled) if place not in evaluated]
     losses, norms, rates = (_parsed(table, chosen.get(f), places, marks) for f in Point._fields[1:])
+    for name in chosen.values():  # a long log's text takes more memory than its numbers
+        table.columns[name] = {}
     _clear_padding(losses, norms, rates, table.notes)
     every = zip(places, zip(losses, norms, rates, strict=True), strict=True)
     rows: Rows = {place: values for place, values in every if values != (None, None, None)}

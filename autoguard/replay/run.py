@@ -16,6 +16,7 @@ from autoguard.replay.history import Point
 from autoguard.replay.setbacks import Setback, find_setbacks
 
 FIRST_OVERFLOWS = 24  # rows
+MOST_METRICS = 100_000  # rows that are kept for the charts and the advice; the policy sees all
 
 
 def replay(
@@ -23,16 +24,18 @@ def replay(
 ) -> tuple[list[Decision], list[Metrics]]:
     """The results bear the file's step numbers."""
     points = list(points)
+    finite = [point for point in points if point.loss is not None and math.isfinite(point.loss)]
+    steps, losses = [point.step for point in finite], [point.loss or 0.0 for point in finite]
+    # First, so that their arrays are gone before the metrics take their memory.
+    setbacks = list(find_setbacks(steps, losses, _norms(finite), config.sensitivity**-0.5))
     decisions, metrics = _run_policy(points, config, with_metrics)
     # With no comparison the policy must take a lasting rise for the data's. The log shows more.
     decisions = [
         d for d in decisions if not (d.action == "rebaseline" and "old_loss" in d.evidence)
     ]
     remedies = [d.step for d in decisions if d.action in HEAVY]
-    finite = [point for point in points if point.loss is not None and math.isfinite(point.loss)]
-    steps, losses = [point.step for point in finite], [point.loss or 0.0 for point in finite]
     ending = next((point.loss for point in reversed(points) if point.loss is not None), 0.0)
-    for setback in find_setbacks(steps, losses, _norms(finite), config.sensitivity**-0.5):
+    for setback in setbacks:
         answered = any(steps[setback.onset] <= step <= steps[setback.seen] for step in remedies)
         decisions.append(_what_was_seen(setback, steps, ending))
         decisions += () if answered or not setback.sign else _what_to_try(setback, finite)
@@ -46,7 +49,7 @@ def _run_policy(
     policy = Policy(config.model_copy(update={"mode": "observe"}))
     policy.begin(0)
     decisions: list[Decision] = []
-    metrics, bad_norms = [], 0
+    metrics, bad_norms, stride = [], 0, 1 + len(points) // MOST_METRICS
     for row, (step, loss, norm, rate) in enumerate(points):
         rates = [rate] if rate is not None and math.isfinite(rate) else []
         seen = Observation(row, loss, norm, rates)
@@ -57,7 +60,7 @@ def _run_policy(
         seen.overflow = finite_loss and 0 < bad_norms <= (FIRST_OVERFLOWS if bad_norms > row else 1)
         for made in policy.decide(seen).decisions:
             decisions.append(_in_file_steps(made, points))
-        if with_metrics:
+        if with_metrics and (row % stride == 0 or not seen.is_finite):
             metrics.append(
                 Metrics(step=step, loss=loss, grad_norm=norm, risk=policy.run.risk, lr=rate)
             )
@@ -89,9 +92,10 @@ def _what_was_seen(setback: Setback, steps: list[int], ending: float) -> Decisio
     onset, back = steps[setback.onset], setback.recovered and steps[setback.recovered]
     rose = f"{'jumped' if setback.sudden else 'crept up'} from {number(setback.before)}"
     fate = f"was back by step {back}" if back else "never got back"
+    rose_again = back and not last < (setback.before + setback.peak) / 2
     message = (
         f"the run got worse from step {onset}: the loss {rose} to {number(setback.peak)}, {fate}, "
-        f"and ended at {number(last)}"
+        f"{'but later rose again, and' if rose_again else 'and'} ended at {number(last)}"
     )
     if not setback.sign:
         message += (

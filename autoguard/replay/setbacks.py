@@ -17,6 +17,7 @@ from autoguard.predict.setback import allowed_rise
 WORSE = 0.05  # of the loss; healthy long runs wander by less, however quiet their batches
 WRECKED = 0.25  # of all that the run had gained; harder data seldom takes back as much
 NORM_RISE = 1.5  # times the norm at the best; less is the noise of a few rows
+NEXT_TO_NOTHING = 0.01  # a first loss below this, which never halves, is a policy's
 MOST = 100  # setbacks that are told; each costs a pass over the rest of the log
 SHORT = 3  # rows: the fewest whose median one bad batch cannot move
 
@@ -31,7 +32,7 @@ class Setback:
         worst: The loss was at its peak.
         recovered: It was back near `before`. None if it never was.
         before: The best level until then.
-        last: The level at the end of the log.
+        last: The median of the log's last few losses.
         sign: What points to the weights, and not to the data. Empty if nothing does.
         sudden: The loss jumped, and did not creep up.
     """
@@ -56,8 +57,10 @@ def find_setbacks(
     curve, start = _Curve(np.array(steps), np.array(losses), np.array(norms), caution), 0
     for _ in range(MOST):
         if start >= len(losses) or (found := curve.next_setback(start)) is None:
+            yield from () if start else curve.blow_up_at_the_end()
             return
-        yield found
+        if found.sign or not curve.is_surrogate:
+            yield found
         start = found.worst + 1  # so a later failure is measured from where the run then was
 
 
@@ -65,13 +68,15 @@ class _Curve:
     def __init__(
         self, steps: np.ndarray, losses: np.ndarray, norms: np.ndarray, caution: float
     ) -> None:
-        self.steps, self.caution = steps, caution
+        self.steps, self.losses, self.caution = steps, losses, caution
         self.quick, self.level = _trailing(losses, SHORT), _trailing(losses, t.BLOCK)
         self.quick_norm, self.norm = _trailing(norms, SHORT), _trailing(norms, t.BLOCK)
         self.noise = _noise(losses)
         # A surrogate, such as GRPO's, begins at zero and has no gain to lose.
         quietest = min(stats.noise(losses[: t.FEW].tolist()), self.noise[: t.HISTORY].min())
         self.first = losses[0] if abs(losses[0]) > t.NOISES * quietest else np.inf
+        begins_at_zero = self.first == np.inf or abs(losses[0]) < NEXT_TO_NOTHING
+        self.is_surrogate = begins_at_zero and self.level.min() > losses[0] / 2 - quietest
         # As a factor, since a wreck soon after the start leaves no calm rows to measure.
         self.scatter = np.exp(2 * t.NOISES * _noise(np.log(np.abs(losses) + 1e-30)).clip(max=9))
         # The first row is a level of its own only if what follows is beyond all chance.
@@ -80,6 +85,15 @@ class _Curve:
             self.level[: t.BLOCK] = self.level[: t.BLOCK].clip(min=self.level[: t.BLOCK][-1])
         # A dip, as of a few masked batches, is no best.
         self.held = maximum_filter(self.level, t.BLOCK, mode="nearest", origin=(t.BLOCK - 1) // 2)
+
+    def blow_up_at_the_end(self) -> Iterator[Setback]:
+        """The last rows are too few for a level, and far beyond any that came before them."""
+        earlier, last = self.losses[:-2], self.losses[-2:]
+        best = float(np.median(earlier[-SHORT:]))
+        spread = max(np.ptp(earlier), np.abs(earlier).max())
+        if not self.is_surrogate and last.min() > earlier.max() + t.STEEP * spread:
+            end, sign = len(self.losses) - 1, "it rose too far for harder data"
+            yield Setback(end - 1, end, end, None, best, last.max(), last[-1], sign, True)
 
     def next_setback(self, start: int) -> Setback | None:
         level, rows = self.level[start:], np.arange(len(self.level) - start)
@@ -145,6 +159,15 @@ class _Curve:
             r for r, _ in _stretches(is_back) if is_back[r : 2 * r + worst - onset + 1].mean() > 0.5
         )
         recovered = next((worst + int(row) for row in holds), None)
+        # A level lags, and what is said of a step must be true of that step's own loss.
+        is_low = self.losses - before <= min(margin, peak - before)
+        last = np.sort(self.losses[-SHORT:])[SHORT // 2]
+        if recovered is None and last - before <= min(margin, peak - before) / 2:
+            recovered = len(is_low) - SHORT
+        if recovered is not None:
+            recovered = (
+                recovered + int(np.argmax(is_low[recovered:])) if is_low[recovered:].any() else None
+            )
         return Setback(
             max(onset, 0),
             seen,
@@ -152,7 +175,7 @@ class _Curve:
             recovered,
             float(before),
             float(peak),
-            float(level[-1]),
+            float(last),
             sign,
             bool(sudden),
         )

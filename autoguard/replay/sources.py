@@ -37,7 +37,7 @@ def read_table(path: Path, options: Options) -> Table:
         _read_events(dict(zip(paths, contents, strict=True)), table)
         return table
     text = _text(contents.pop())
-    head = text.split("\n", HEAD_LINES)[:HEAD_LINES]
+    head = [line.removesuffix("\n") for line in islice(_lines(text), HEAD_LINES)]
     filled = [line.lstrip() for line in head if line.strip()]
     if text.startswith('{"version":1,"kind":'):
         _read_own_log(path, text, table)
@@ -123,7 +123,12 @@ def _json_document(text: str) -> Any:
 
 
 def _listed(fields: dict[str, Any]) -> Any:
-    """pandas writes a list as an object with the keys "0", "1" and so on."""
+    """pandas writes a list as an object with the keys "0", "1" and so on.
+
+    Sacred writes a NumPy scalar as an object too.
+    """
+    if "py/object" in fields and "value" in fields:
+        return fields["value"]
     is_list = all(key == str(index) for index, key in enumerate(fields))
     return list(fields.values()) if is_list else fields
 
@@ -142,11 +147,15 @@ def _read_json(document: Any, table: Table, options: Options) -> None:
 
 
 def _read_sacred(lists: dict[str, list[Any]], table: Table) -> bool:
-    """Return False unless some metric has its own lists of `steps` and `values`."""
+    """Return False unless some metric has its own list of steps.
+
+    That is `steps` beside `values` in `metrics.json`, and `loss_T` beside `loss` in `info.json`.
+    """
+    pairs = [(k.removesuffix("/values"), k, k.removesuffix("values") + "steps") for k in lists]
+    pairs += [(key, key, f"{key}_T") for key in lists]
     place = 0
-    for name in (key.removesuffix("/values") for key in lists if key.endswith("/values")):
-        steps = lists.get(f"{name}/steps", ())
-        for step, value in zip(steps, lists[f"{name}/values"], strict=False):
+    for name, values, steps in (pair for pair in pairs if pair[2] in lists):
+        for step, value in zip(lists[steps], lists[values], strict=False):
             table.add_row(place := place + 1, [("steps", step), (name, value)])
     return place > 0
 
@@ -221,6 +230,11 @@ def _read_text(text: str, head: list[str], table: Table, options: Options) -> No
     _read_delimited(text, delimiter, line, cells, table)
 
 
+def _lines(text: str) -> Iterator[str]:
+    """With no copy of the whole, which `io.StringIO` would make at four bytes a character."""
+    return (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
+
+
 def _split(line: str, delimiter: str) -> list[str]:
     short = line[: csv.field_size_limit()]
     return next(csv.reader([short], delimiter=delimiter, skipinitialspace=True), [])
@@ -229,7 +243,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 def _read_delimited(text: str, delimiter: str, start: int, header: list[str], table: Table) -> None:
     table.comma_is_decimal = delimiter == ";"
     unfinished_line = None if text.endswith("\n") else text.count("\n") + 1
-    body = islice(io.StringIO(text), start, None)
+    body = islice(_lines(text), start, None)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     line, wanted = start, _wanted_places(header, table)
     try:

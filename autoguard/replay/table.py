@@ -9,6 +9,7 @@ from typing import Any
 from autoguard.record.format import InputError
 
 MAX_ROWS = 5_000_000  # a million steps, even with each value on a row of its own; all in memory
+KEPT_AS_TEXT = 1000  # cells of a column; enough to show how the file writes its numbers
 NAMES_SHOWN = 12  # keeps a message to a few lines of a terminal
 CHARACTERS_SHOWN = 80  # likewise
 
@@ -21,6 +22,7 @@ _SPELLING = str.maketrans(
 )
 # 1,234 and 1.234: the mark may set off decimals or thousands.
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_PLAIN = re.compile(r"-?\d{1,15}(?:\.\d+)?(?:e[-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])(?:\d{2,3}\1)*\d{3}(?:(?!\1)[.,]\d*)?")
 _SURELY_DECIMAL = {
     mark: re.compile(rf"^(?![-+]?[1-9]\d{{0,2}}[.,]\d{{3}}$)[-+\d{other}]*\{mark}[-+\deE]+$", re.M)
@@ -50,9 +52,15 @@ class Table:
     def add_row(self, row: int, cells: Iterable[tuple[str, Any]]) -> None:
         for name, cell in cells:
             if (column := self.column(name)) is not None and cell is not None:
-                column[row] = cell
+                column[row] = cell if len(column) < KEPT_AS_TEXT else _compact(cell)
                 if len(column) > MAX_ROWS:
                     raise InputError(f"longer than the limit of {MAX_ROWS:,} rows; replay a part")
+
+
+def _compact(cell: Any) -> Any:
+    """A number that can be read in only one way takes half the memory as a float."""
+    is_plain = type(cell) is str and _PLAIN.fullmatch(cell) and not _EITHER.fullmatch(cell)
+    return float(cell) if is_plain else cell
 
 
 def decimal_marks(columns: Iterable[Column], comma_is_decimal: bool) -> str:

@@ -18,7 +18,7 @@ def test_a_run_folder_becomes_a_page_in_a_new_folder(log, tmp_path):
     page = tmp_path / "new" / "page.html"
     assert main(["report", str(tmp_path), "-o", str(page)]) == 0
     text = page.read_text(encoding="utf-8")
-    assert "The run finished after 2 incidents" in text and "that held was 0.0015" in text
+    assert "The run finished after 2 incidents" in text and "stable at 0.0015" in text
 
 
 def test_the_log_is_never_overwritten(log, capsys):

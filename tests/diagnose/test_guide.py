@@ -1,9 +1,11 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from autoguard.cli.commands import CHECK_STATUSES
 from autoguard.diagnose import guide
 from autoguard.diagnose.diagnosis import Fault
 from autoguard.diagnose.explain import WORDS, explain
@@ -27,7 +29,7 @@ def test_a_section_stands_alone():
 
 
 def test_a_mistyped_cause_gets_a_hint():
-    with pytest.raises(ValueError, match=r"did you mean backward\? The causes are initial_state"):
+    with pytest.raises(ValueError, match=r"did you mean backward\? `autoguard explain` lists"):
         guide.section_text("backwards")
 
 
@@ -40,3 +42,15 @@ def test_a_diagnosis_points_to_the_command_and_the_page():
 def test_reading_the_guide_does_not_load_torch():
     code = "import sys, autoguard.diagnose.guide as g; g.causes(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_every_name_that_a_log_can_show_is_explained():
+    source = "".join(path.read_text() for path in Path(guide.__file__).parents[1].rglob("*.py"))
+    calls = r'(?:Finding|notice|Fault|log|Log|log_here|_accept)\(\s*(?:step, best, )?"(\w+)"'
+    found = {*re.findall(calls, source), *re.findall(r'reason ?(?:=|, message =) ?"(\w+)"', source)}
+    found |= {
+        *re.findall(r'adding\([^()]*(?:\([^()]*\)[^()]*)*, "(\w+)"\)', source),
+        *CHECK_STATUSES,
+    }
+    assert len(found) > 70 and found - set(guide.names()) == set()
+    assert "learning rate" in guide.section_text("lower_lr")

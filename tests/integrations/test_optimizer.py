@@ -17,7 +17,19 @@ from torch.optim import lr_scheduler
 
 from autoguard import GuardConfig, GuardedOptimizer, TrainingDiverged, read_log, read_metrics
 from autoguard.cli import main
-from tests.helpers import actions, finite, first, loss_on, make_model, records, same, state, train
+from tests.helpers import (
+    actions,
+    batch,
+    finite,
+    first,
+    loss_on,
+    make_model,
+    records,
+    same,
+    state,
+    train,
+    train_with_recompute,
+)
 
 SCHEDULERS = {
     "exponential": partial(lr_scheduler.ExponentialLR, gamma=0.9),
@@ -189,9 +201,7 @@ def test_a_log_is_appended_to_and_its_summary_reads_well(log, capsys):
         optimizer.close()
     assert len({decision.run_id for decision in read_log(log)}) == 2
     main(["log", str(log)])
-    assert (
-        capsys.readouterr().out.count("Finished: 3 steps, 2 applied, 1 skipped, 0 discarded") == 2
-    )
+    assert capsys.readouterr().out.count("Finished: 3 steps, 1 skipped; decisions: 1 skip") == 2
 
 
 def test_a_healthy_summary_is_no_warning_where_logging_is_set_up(caplog):
@@ -199,7 +209,10 @@ def test_a_healthy_summary_is_no_warning_where_logging_is_set_up(caplog):
     train(model, optimizer, range(2))
     with caplog.at_level(logging.INFO, "autoguard"):
         optimizer.close()
-    assert caplog.records[-1].levelno == logging.INFO and "2 applied" in caplog.messages[-1]
+    assert (
+        caplog.records[-1].levelno == logging.INFO
+        and "2 steps; nothing was changed" in caplog.messages[-1]
+    )
 
 
 @pytest.mark.parametrize("ending", ["rollback", "stop"])
@@ -266,3 +279,28 @@ def test_betas_of_any_type_are_left_alone(betas):
     optimizer = GuardedOptimizer(optimizer, model)
     train(model, optimizer, range(4))
     assert optimizer.decisions == []
+
+
+def test_weights_from_before_the_labels_broke_are_offered(log, capsys):
+    model = make_model().eval()
+    optimizer = GuardedOptimizer(torch.optim.Adam(model.parameters(), 0.01), model, log_path=log)
+
+    def forward(index):
+        x, _ = batch(index)
+        return (model(x) - 2 * (x[:, :1] if index < 200 else x[:, :1].flip(0))).square().mean()
+
+    train_with_recompute(model, optimizer, range(400), forward)
+    optimizer.close()
+    assert main(["log", str(log), "--check"]) == 6
+    assert "From step 200 on the loss stayed high" in capsys.readouterr().out
+    saved = records(log, "summary")[0]["weights_before_rise"]
+    model.load_state_dict(torch.load(saved["path"])["model"], strict=False)
+    assert saved["step"] <= 200 and forward(0) < 0.5
+
+
+def test_a_healthy_run_prints_one_line_at_its_start_and_one_at_its_end(caplog):
+    model, optimizer = guarded()
+    with caplog.at_level("INFO"):
+        train_with_recompute(model, optimizer, range(300))
+        optimizer.close()
+    assert [line.split()[1] for line in caplog.messages] == ["guarding", "finished:"]

@@ -62,7 +62,7 @@ def test_healthy_loops_are_identical_and_each_is_told_of_once():
     accepted = [d.message for d in actions("log.jsonl", "rebaseline")]
     assert sum("older weights do as badly" in message for message in accepted) == len(compared)
     assert guarded.stderr.count("goes on unguarded") == 1
-    assert "steps during backward" in guarded.stderr and "nothing was" not in guarded.stderr
+    assert "steps during backward" in guarded.stderr and "nothing was guarded" not in guarded.stderr
 
 
 def test_a_script_does_what_it_did_whatever_it_does_to_its_optimizers():

@@ -29,7 +29,7 @@ def test_the_rate_that_held_is_shared_out_as_the_caps_were():
     run = finished(*CUT, lr=rates.__getitem__, rates=groups)
     assert [group["advised_lr"] for group in advise(run).rates] == pytest.approx([0.02, 0.005])
     text = notes(run, "Rate")
-    assert "from 0.1 at step 300" in text and "held was 0.02" in text
+    assert "from 0.1 at step 300" in text and "stable at 0.02" in text
     assert "optimizer 0, group 0: the configured peak was 0.1; the run ended at 0.4 times" in text
 
 
@@ -147,3 +147,12 @@ def test_what_was_not_watched():
 def test_a_rollback_after_the_last_step_takes_no_step_itself():
     run = finished(at(600, "rollback", evidence={"to_step": 500}), steps=600)
     assert advise(run).lost_steps == 100
+
+
+def test_a_group_whose_updates_were_far_smaller_keeps_its_rate():
+    group = {"group": 0, "peak_lr": 0.1, "cap": 0.02, "factor": 0.2, "final_lr": 0.02}
+    groups = [
+        {**group, "optimizer": i, "update_at_peak": size} for i, size in enumerate((0.3, 9.0))
+    ]
+    advice = advise(finished(*CUT, lr=lambda step: 0.1 if step < 300 else 0.02, rates=groups))
+    assert [each["advised_lr"] for each in advice.rates] == [None, 0.02]

@@ -24,14 +24,15 @@ def record_a_cut(log_path):
 def test_the_summary_ends_with_advice_even_with_no_log_and_few_rows_kept(caplog, monkeypatch):
     monkeypatch.setattr(module, "KEPT_ROWS", 200)
     record_a_cut(None)
-    assert "that held was 0.01" in caplog.messages[-3]
-    assert "peak was 0.1; the run ended at 0.1 times its schedule, a rate of 0.01" in caplog.text
+    assert (
+        "stable at 0.01. Try a peak learning rate of 0.01 in place of 0.1." in caplog.messages[-2]
+    )
 
 
 def test_the_log_holds_the_same_advice(caplog, log):
     record_a_cut(log)
     *_, summary = read_records(log)
-    assert [f"autoguard: {note}" for note in summary["advice"]] == caplog.messages[-3:]
+    assert [f"autoguard: {note}" for note in summary["advice"]] == caplog.messages[-2:]
     assert summary["rates"] == [{**GROUP, "advised_lr": 0.01}]
 
 

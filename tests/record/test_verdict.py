@@ -11,7 +11,12 @@ from tests.record.runs import CUT, SKIP, UNDO, at, falling, finished, notice, ra
 
 UNEXPLAINED = at(300, "rebaseline", reason="unexplained")
 EXPECTED = at(400, "rebaseline", reason="expected_change")
+DATA_CHANGED = at(300, "rebaseline", reason="data_changed")
 BAD_LAST_BATCHES = [at(step, "skip", evidence={"origin": "bad_input"}) for step in range(597, 600)]
+
+
+def climbing(step):
+    return falling(step) + (max(step - 320, 0) / 50 if step < 500 else 0)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +56,15 @@ def test_the_verdict_of_a_resumed_run(decisions, outcome, tone, headline):
         ([SKIP], raised(2, 500), "troubled", ["worse"]),
         ([at(300, "skip", evidence={"typical_loss": 3})], raised(2, 200), "troubled", ["worse"]),
         ([SKIP, at(500, "skip")], raised(2, 450, 510), "rescued", ["settled", "settled"]),
-        ([at(300, "rebaseline", reason="data_changed")], raised(2, 290), "clean", ["data changed"]),
+        ([DATA_CHANGED], raised(2, 290), "unjudged", ["data changed"]),
+        ([DATA_CHANGED], raised(2, 290, 400), "clean", ["data changed"]),
+        (
+            [DATA_CHANGED],
+            lambda step: falling(step if step < 290 else 0),
+            "troubled",
+            ["data changed"],
+        ),
+        ([SKIP, at(500, "skip")], climbing, "rescued", ["worse", "settled"]),
         ([UNEXPLAINED], raised(2, 290), "unjudged", ["unexplained"]),
         ([UNEXPLAINED], falling, "clean", ["unexplained"]),
         ([SKIP, EXPECTED], raised(2, 400), "rescued", ["settled"]),
@@ -120,3 +133,18 @@ def test_a_median_that_leaps_between_two_kinds_of_batch_is_no_setback(seed, rise
     draw, loss = random.Random(seed), raised(rise, 500)
     run = finished(loss=lambda step: loss(step) + 1.5 * (draw.random() < 0.7), noise=0.02)
     assert judge(run).status == status
+
+
+@pytest.mark.parametrize(
+    ("cause", "status", "words"),
+    [
+        ({"exception": "KeyError: 'x'"}, "crashed", "crashed at step 599 (KeyError: 'x')"),
+        ({"exit_status": 2}, "crashed", "(exit status 2)"),
+        ({"exit_status": 143}, "unfinished", "interrupted at step 599 (exit status 143)"),
+        ({"signal": "SIGTERM", "exception": "RuntimeError"}, "unfinished", "SIGTERM"),
+    ],
+)
+def test_a_crash_is_told_from_a_pre_emption(cause, status, words):
+    run = finished()
+    run[0].summary = {"outcome": "interrupted", "ended_by": cause}
+    assert judge(run).status == status and words in judge(run).headline

@@ -224,3 +224,14 @@ def test_with_no_known_loss_the_candidates_are_named(read):
     history = read("".join(f"{line} : gnorm 1.5\n" for line in lines))
     assert "loss" not in history.columns
     assert history.notes == ["If the loss is among 'ce', 'ppl', name it with --loss."]
+
+
+@pytest.mark.parametrize(("name", "steps"), [("t_env", [100, 200]), ("frames", [7, 107])])
+def test_a_progress_counter_is_the_last_choice_for_the_step_and_gets_a_note(read, name, steps):
+    lines = "".join(
+        f"{name}: {step - 93} / 9000\nStats | {name}: {step}\nloss: {1 / step:.5f}\n"
+        for step in range(100, 1000, 100)
+    )
+    history = read(lines)
+    assert [point.step for point in history.points[:2]] == steps
+    assert any("--step" in note for note in history.notes) == (name == "frames")

@@ -112,3 +112,36 @@ def test_two_jumps_are_two_setbacks_and_a_nan_ending_is_told():
     first, second = (d for d in decisions_for(losses) if d.reason == "got_worse")
     assert first.evidence["loss"] < 5.2 and second.evidence["onset_step"] == 6200
     assert "ended at NaN" in first.message
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_number_in_the_account_is_true_of_the_log(seed):
+    chance, rows = random.Random(seed), 20 + seed * 7
+    losses = [2 + 5 / (1 + row / 5) + chance.gauss(0, 0.02) for row in range(rows)]
+    for _ in range(chance.randint(1, 3)):
+        start, height = chance.randrange(8, rows), chance.choice([3, 50, 2e12])
+        for row in range(start, min(start + chance.randint(3, 90), rows)):
+            losses[row] += height * (chance.random() < 0.9)
+    points = [Point(100 * row, loss, None, None) for row, loss in enumerate(losses)]
+    for told in (d for d in replay(points, GuardConfig())[0] if d.reason == "got_worse"):
+        before, peak, last = (told.evidence[key] for key in ("typical_loss", "loss", "final_loss"))
+        assert before < peak <= max(losses) * 1.001 and last in losses[-3:]
+        if (back := told.evidence["recovered_step"]) is None:
+            assert "never got back" in told.message and last > before
+        else:
+            assert losses[back // 100] < (before + peak) / 2 or losses[back // 100] < 1.2 * before
+            assert ("rose again" in told.message) == (last >= (before + peak) / 2)
+
+
+@pytest.mark.parametrize("first", [0.0, 0.0004])
+def test_a_policys_loss_that_creeps_up_from_zero_has_not_got_worse(first):
+    chance = random.Random(0)
+    losses = [first + 0.04 * row / 500 * chance.uniform(0.9, 1.1) for row in range(500)]
+    points = [Point(row, loss, 1.0, None) for row, loss in enumerate(losses)]
+    assert [d for d in replay(points, GuardConfig())[0] if d.reason == "got_worse"] == []
+
+
+@pytest.mark.parametrize("losses", [[-2.9, -2.5, 12, 56], [2.9, 2.5, 2.2, 2.0, 1.9, 1.8, 30, 56]])
+def test_a_blow_up_in_the_last_rows_of_a_short_log_is_told(losses):
+    points = [Point(1000 * row, loss, None, None) for row, loss in enumerate(losses)]
+    assert "ended at 56" in replay(points, GuardConfig())[0][0].message

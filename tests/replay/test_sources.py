@@ -207,3 +207,14 @@ def test_a_transformers_folder_stands_for_its_last_checkpoint(tmp_path):
     (tmp_path / "checkpoint-1100").mkdir()  # killed while it was written
     history = read_history(tmp_path)
     assert history.points == [(1000, 2, None, None)] and "checkpoint-1000" in history.notes[0]
+
+
+def test_sacreds_info_has_its_steps_beside_each_list_and_numpys_scalars_as_objects(read):
+    scalars = [{"dtype": "float64", "py/object": "numpy.float64", "value": v} for v in (3, 2, 1)]
+    info = {"loss": scalars, "loss_T": [100, 200, 300], "return": scalars, "return_T": [1, 2, 3]}
+    assert [point[:2] for point in read(json.dumps(info)).points] == [(100, 3), (200, 2), (300, 1)]
+
+
+def test_a_long_file_reads_as_a_short_one_does(read):
+    points = read("step,loss\n" + "".join(f"{i},{1 + i % 9}.250\n" for i in range(1500))).points
+    assert [point.loss for point in points] == [1.25 + i % 9 for i in range(1500)]

@@ -90,7 +90,10 @@ class AtRisk:
 
     def _loosen(self, step: StepContext) -> list[Action]:
         """To let go of a limit that binds at most steps would be a jump of the learning rate."""
-        calm, doubled = Finding("calm", f"{self.hold} calm steps"), 2 * self.limit
+        calm, doubled = (
+            Finding("calm", f"the run has been stable for {self.hold} steps"),
+            2 * self.limit,
+        )
         if self.logged is None or not self.is_tight or self.limit >= step.recent.norm:
             return [LoosenClip(calm, None)]
         self.calm_since, self.overshot = step.seen.step, False

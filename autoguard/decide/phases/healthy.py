@@ -70,8 +70,9 @@ class Healthy:
         is_worse = block.loss > step.untrained_loss
         if judges or block.relative_update > (t.WILD_IF_WORSE if is_worse else t.WILD):
             moved = (
-                f"the weights moved by {number(block.relative_update)} times their first size in "
-                f"{t.BLOCK} steps, and the loss stayed at {number(block.loss)}"
+                f"the updates are very large: {t.BLOCK} of them changed a typical weight matrix by "
+                f"{number(100 * block.relative_update)}% of its initial norm, and the loss stayed "
+                f"at {number(block.loss)}"
             )
             return [*notices, TryLowerRate(Finding("contest", moved), judges)]
         return notices

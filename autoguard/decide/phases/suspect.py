@@ -69,7 +69,14 @@ class Suspect:
             if old.is_loaded and self.since - old.step <= t.FEW:
                 why = "it was as high from the resume on, so the data or the loaded weights differ"
                 return [self._accept(step, best, "unexplained", why)]
-            return [self._accept(step, best, "data_changed", "older weights do as badly")]
+            return [
+                self._accept(
+                    step,
+                    best,
+                    "data_changed",
+                    "older weights do as badly on the same batches, so the data has changed",
+                )
+            ]
         if self._latest_gap <= margin:
             return []
         judges, notices = can_loss_judge(step)
@@ -93,7 +100,7 @@ class Suspect:
             self.is_damage = False
             return [*notices, self._undo(step, best, "")]
         if step.seen.step - self.since >= t.WAIT or not (has_sign or _has_rate_risen(step, best)):
-            why = "no older weights could be tried on it"
+            why = "the guard could not test why"
             return [*notices, self._accept(step, best, "unexplained", why)]
         return notices
 
@@ -118,7 +125,7 @@ class Suspect:
 
     def _undo(self, step: StepContext, best: Block, proof: str) -> UndoDamage:
         rose = f"the loss rose from {number(best.loss)} to {number(step.recent.latest)}"
-        text = f"{rose} and had not healed in {step.seen.step - self.since} steps{proof}"
+        text = f"{rose} and did not come back in {step.seen.step - self.since} steps{proof}"
         return UndoDamage(Finding("loss_jump" if self.sudden else "loss_drift", text))
 
     def _accept(self, step: StepContext, best: Block, reason: str, why: str) -> AcceptRise:
