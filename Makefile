@@ -63,7 +63,7 @@ $(BIN)/pip:
 # conda-forge has CPU builds of every torch, so these need micromamba.
 CONDA_oldest := python=3.10 "pytorch=2.4.*=cpu*" "numpy=1.26"
 PIP_oldest := "lightning==2.4.*" "pytorch-lightning==2.4.*" "transformers==4.51.*" \
-	"accelerate==1.6.*" "scipy==1.11.*" "pydantic==2.5.*"
+	"accelerate==1.6.*" "scipy==1.11.*" "pydantic==2.5.*" "jsonargparse==4.35.*"
 CONDA_newest := python=3.13 "pytorch=*=cpu*"
 PIP_newest := bitsandbytes galore-torch torchao peft trl wandb mlflow-skinny
 

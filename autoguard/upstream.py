@@ -68,9 +68,15 @@ def set_compiler(callback: Any) -> Any:
     return torch._C._dynamo.eval_frame.set_eval_frame(callback)
 
 
-def constant_operand(node: Any) -> Tensor | float:
-    """Of the autograd node of a product or a quotient, of which one operand needs no gradient."""
-    return node._saved_other if node.next_functions[0][0] else node._saved_self
+def constant_operand(node: Any) -> Tensor | float | None:
+    """Of the autograd node of a product, of which one operand needs no gradient.
+
+    None if reading it would run a hook, as activation checkpointing's repeats the forward pass.
+    """
+    name = "other" if node.next_functions[0][0] else "self"
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None) is not None:
+        return None
+    return getattr(node, f"_saved_{name}")
 
 
 def function_modes() -> list[Any]:

@@ -74,9 +74,9 @@ def note_order_to_end(**how: Any) -> None:
 
 
 def order_to_end() -> dict[str, Any]:
-    """What `note_order_to_end` was given within the last few steps."""
+    """What `note_order_to_end` was given lately. A loop may obey SIGTERM only after its epoch."""
     when, how = _thread.told_to_end
-    return how if _thread.blocks - when < RECENT else {}
+    return how if _thread.blocks - when < RECENT or how.get("signal") == "SIGTERM" else {}
 
 
 def forget_order_to_end() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from autoguard import upstream
 from autoguard.measure import shards
 
 # Entries of a group that schedules own, so that they never roll back.
@@ -32,12 +33,13 @@ class OptimizerState:
         return bool(self._custom)
 
     def note_own_settings(self) -> None:
-        self._after_update = [dict(group) for each in self._custom for group in each.param_groups]
+        groups = (group for member in self._custom for group in member.param_groups)
+        self._after_update = [{key: _mark(v) for key, v in group.items()} for group in groups]
 
     def note_user_settings(self) -> None:
         groups = (group for member in self._custom for group in member.param_groups)
         for group, before in zip(groups, self._after_update, strict=False):
-            self._users_keys.update(k for k in before if _differ(before[k], group.get(k)))
+            self._users_keys.update(k for k in before if before[k] != _mark(group.get(k)))
 
     def get(self) -> list[dict[str, Any]]:
         return [
@@ -85,7 +87,10 @@ def members_of(optimizer: Optimizer) -> list[Optimizer]:
     return [member for member in queue if isinstance(getattr(member, "state", None), dict)]
 
 
-def _differ(old: Any, new: Any) -> bool:
-    """A comparison of tensors would wait for the device."""
-    is_plain = isinstance(old, int | float | str) and not isinstance(new, Tensor)
-    return old != new if is_plain else old is not new
+def _mark(value: Any) -> Any:
+    """It changes with the value. A comparison of tensors would wait for the device."""
+    if isinstance(value, int | float | str):
+        return value
+    has_version = isinstance(value, Tensor) and not value.is_inference()
+    # The value itself keeps its id from being used again, and is compared only if that is equal.
+    return id(value), upstream.version(value) if has_version else None, value

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 T = TypeVar("T")
@@ -10,7 +11,8 @@ T = TypeVar("T")
 
 def scheduled_rates(optimizer: Optimizer) -> list[Any]:
     """Some optimizers work out their own rate, and leave this one None."""
-    return [0.0 if (rate := group.get("lr")) is None else rate for group in optimizer.param_groups]
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    return [rate if isinstance(rate, Tensor) else float(rate or 0.0) for rate in rates]
 
 
 def with_scaled_rates(optimizer: Optimizer, scales: Sequence[float], update: Callable[[], T]) -> T:

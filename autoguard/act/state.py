@@ -132,6 +132,7 @@ class TrainingState:
         for model in self.models:
             self.buffers.scan(model)
         self._fsdp_units = shards.flat_units(owned)
+        self.note_user_settings()
         self.note_own_settings()
 
     def follow(self, frozen: list[Tensor]) -> None:

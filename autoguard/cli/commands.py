@@ -19,7 +19,7 @@ from autoguard.record.reader import Record, find_logs, follow_records, read_reco
 from autoguard.record.segments import Segments
 from autoguard.record.text import count, printable
 from autoguard.record.types import Decision
-from autoguard.record.verdict import NOTHING_RECORDED, has_crashed, judge
+from autoguard.record.verdict import has_crashed, judge_last_launch
 from autoguard.report import write_report
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def _add_log(subparsers: Any) -> None:
         formats.add_argument(flag, dest="print_run", action="store_const", const=printer, help=text)
     statuses = ", ".join(f"{code} {status}" for status, code in CHECK_STATUSES.items())
     parser.add_argument(
-        "--check", action="store_true", help=f"exit with the status of the last run: {statuses}"
+        "--check", action="store_true", help=f"exit with the run's status: {statuses}"
     )
     parser.set_defaults(run=_log)
 
@@ -110,7 +110,7 @@ def _log(args: argparse.Namespace) -> int:
         args.print_run(runs[-1])
     if not args.check:
         return 0
-    verdict = judge(runs[-1]) if runs else NOTHING_RECORDED
+    verdict = judge_last_launch(runs)
     _print(sys.stdout if timeline else sys.stderr, "", f"{verdict.status}: {verdict.headline}.")
     return CHECK_STATUSES[verdict.status]
 

@@ -83,7 +83,6 @@ class LRCap:
             group.cap, group.peak = rate if rate > 0 else max(rates), group.scheduled
 
     def adopt_cap(self, index: int, rate: float) -> None:
-        """At a resume of which only that is known: this group was cut to this rate."""
         self.groups += [Group() for _ in range(index + 1 - len(self.groups))]
         self.groups[index] = Group(rate, cap=rate, peak=rate, top=rate)
 

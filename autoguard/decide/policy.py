@@ -155,6 +155,11 @@ class Policy:
             run.history.snapshots.append(snapshot)
         return sorted(run.history.keys())
 
+    def adopt_cut(self, step: int, group: int, rate: float) -> None:
+        """At a resume of which only that is known: this parameter group was cut to this rate."""
+        self.run.lr_cap.adopt_cap(group, rate)
+        self.phases.cooldown.begin(step)
+
     def note_edit(self, size: float = math.inf) -> None:
         """Something has written to the weights, by `size` times the last update."""
         self.run.edit_size = max(self.run.edit_size, size)

@@ -104,7 +104,7 @@ def restart(planner: Planner, finding: Finding, has_learnt: bool) -> None:
         _go_back(planner, finding, first, t.CUT**2, t.SHORTEST_TRIAL, ahead=not has_learnt)
 
 
-def undo_remedy(planner: Planner, restore: bool = True) -> None:
+def undo_remedy(planner: Planner, restore: bool = True, is_early: bool = False) -> None:
     """Ends a lost trial. The weights that it replaced come back if `restore`; the rate, always."""
     step, run, phases = planner.step, planner.run, planner.phases
     trial, replaced = phases.trial, run.history.pre_rollback_state
@@ -112,6 +112,9 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
     lost = Finding("no_better", "since the rollback the run has done no better than before it")
     if trial.is_deeper_cut:
         lost = Finding("deep_enough", "the still lower learning rate did no better")
+    if is_early:
+        early = "the run was saved, changed or ended before the last rollback had shown a gain"
+        lost = Finding(lost.reason, early)
     phases.end_trial(run.history)
     if replaced is not None and restore:
         planner.log(
@@ -142,7 +145,7 @@ def undo_remedy(planner: Planner, restore: bool = True) -> None:
 def cut_trial_short(planner: Planner, restore: bool) -> None:
     """A remedy that has not yet shown itself to be better goes."""
     if planner.phases.trial is not None and not planner.phases.trial.ahead:
-        undo_remedy(planner, restore)
+        undo_remedy(planner, restore, is_early=True)
 
 
 def undo_at_end(planner: Planner, better: Snapshot) -> None:

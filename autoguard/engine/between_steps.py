@@ -13,6 +13,7 @@ from autoguard.predict.observation import Observation
 def bring_up_to_date(run: Run) -> None:
     """The policy has heard of every step, and the next one takes the slow path."""
     fast_path.catch_up(run)
+    run.recorder.announce()
     run.bounds = None
     snapshots.make_whole(run)
 

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from types import TracebackType
+from collections.abc import Callable
+from typing import Any
 
 from autoguard.diagnose.diagnosis import TrainingDiverged
 from autoguard.engine.support import Unsupported
@@ -28,11 +29,14 @@ class ErrorBoundary:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> bool:
-        if error is None or not _is_ours(error) or os.environ.get(RAISE_VARIABLE):
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: object) -> bool:
+        return error is not None and self.takes(error)
+
+    def takes(self, error: BaseException) -> bool:
+        """Notes an error of the guard's own. Returns False for one that must rise."""
+        if not _is_ours(error) or os.environ.get(RAISE_VARIABLE):
             return False
+        trace = error.__traceback__
         logger.debug("autoguard: an error of the guard's own", exc_info=error)
         while trace is not None and trace.tb_next is not None:
             trace = trace.tb_next
@@ -40,6 +44,19 @@ class ErrorBoundary:
             self._known.add(place)
             self.unreported.append(describe_error(error))
         return True
+
+
+class UsersUpdate:
+    """The optimizer's own step. What it raises is the user's, and always rises."""
+
+    def __init__(self, update: Callable[[], Any]) -> None:
+        self._update = update
+        self.was_called = self.has_failed = False
+
+    def __call__(self) -> None:
+        self.was_called = self.has_failed = True
+        self._update()
+        self.has_failed = False
 
 
 def _is_ours(error: BaseException) -> bool:

@@ -43,7 +43,9 @@ class Saved(BaseModel):
     rates: dict[str, list[float]] = {}
 
 
-def dump(run: Run, with_snapshot: bool = False) -> dict[str, Any]:
+def dump(
+    run: Run, with_snapshot: bool = False, rates: dict[str, list[float]] | None = None
+) -> dict[str, Any]:
     """Not collective."""
     fast_path.catch_up(run)
     lending, policy = run.lent is not None, None
@@ -52,7 +54,7 @@ def dump(run: Run, with_snapshot: bool = False) -> dict[str, Any]:
     tally, thinner = asdict(run.recorder.tally), run.recorder.thinner.state_dict()
     scale = run.scale.usable
     saved = Saved(step=run.step, policy=policy, tally=tally, thinner=thinner, usable_scale=scale)
-    saved.rates = run.saved_rates
+    saved.rates = rates or run.saved_rates
     # One string, so that tools which flatten, cast or shard a checkpoint's tree leave it whole.
     stored = {"version": VERSION, "state": json.dumps(dict(saved), separators=(",", ":"))}
     with run.boundary:

@@ -37,7 +37,7 @@ from autoguard.engine import (
     snapshots,
     support,
 )
-from autoguard.engine.boundary import is_device_assert
+from autoguard.engine.boundary import UsersUpdate, is_device_assert
 from autoguard.engine.run import Run
 from autoguard.measure import gradients
 from autoguard.measure.ranks import Ranks
@@ -107,20 +107,24 @@ class Engine:
             return
         if run.replicated:
             support.check_even(run.replicated)
+        users_update, step = UsersUpdate(update), run.step
         with run:
             try:
                 in_doubt = False
-                if not fast_path.try_step(run, update, scaling):
-                    in_doubt = slow_path.step(run, index, update, scaling)
+                if not fast_path.try_step(run, users_update, scaling):
+                    in_doubt = slow_path.step(run, index, users_update, scaling)
                     self._watch_saves()
                 # No non-finite weight outlives its step. On the host, a look costs no wait.
                 is_free = run.weights.is_on_host and run.meter.ranks.size == 1
                 if in_doubt or (is_free and not run.weights.look_finite()):
                     between_steps.check_update(run, index)
-            except RuntimeError as error:
+            except Exception as error:
                 if is_device_assert(error):  # a GPU reports it late, often at this step's read
                     forward_errors.explain_lost_device(run, error)
-                raise
+                if users_update.has_failed or not self.alone or not run.boundary.takes(error):
+                    raise
+                if run.step == step and not users_update.was_called:
+                    slow_path.step_unjudged(run, index, update)
 
     def update_has_begun(self, seen_here: bool) -> bool:
         """Collective, inside `update`: whether any rank's weights have moved, or `seen_here`."""
@@ -167,9 +171,9 @@ class Engine:
         """Until `release`, the first rank calls it with the recent decisions at each new one."""
         self._run.recorder.journal_to = write
 
-    def leave_out_first_line(self) -> None:
-        """That on the snapshots, for a caller that prints a line of its own."""
-        self._run.recorder.has_greeted = True
+    def join_launch(self, launch: str) -> None:
+        """Names the `autoguard run` that this is a part of, which prints its own first line."""
+        self._run.recorder.launch = launch
 
     def check_ids(self, model: nn.Module | None) -> None:
         """Of its embedding tables, in the coming forward passes. None ends that."""
@@ -348,6 +352,10 @@ class Engine:
         if again is not None:
             run.window.add_recompute(again)
 
+    def note_earlier_passes(self, count: int) -> None:
+        """The backward passes of the coming step that were made before `attach`."""
+        self._run.backward.passes = max(self._run.backward.passes, count)
+
     def gradients_cleared(self, index: int) -> None:
         run = self._run
         if not run.busy:
@@ -453,7 +461,14 @@ class Engine:
 
     def finish(self, outcome: str = "finished") -> None:
         """Not collective. An exception that is on its way up counts as what has ended the run."""
-        ending.finish(self._run, outcome, sys.exc_info()[1])
+        error = sys.exc_info()[1]
+        ending.finish(self._run, outcome, None if isinstance(error, StopIteration) else error)
+
+    def note_exit(self) -> None:
+        """As the program exits. If that went badly, a run that seemed to have finished has not."""
+        outcome, ended_by = ending.how_it_ended("finished", _uncaught_error())
+        if ended_by:
+            self._run.recorder.amend_summary({"outcome": outcome, "ended_by": ended_by})
 
     # Checkpoints.
 
@@ -464,6 +479,11 @@ class Engine:
     def saving(self) -> AbstractContextManager[None]:
         """Not collective. Save the optimizers, and `state_dict`, inside it."""
         return saved_rates.in_use(self._run)
+
+    def state_dict_beside(self, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:
+        """For optimizers that were saved outside `saving`. It corrects their groups, in place."""
+        rates = saved_rates.lower(self._run, saved_groups)
+        return checkpoint.dump(self._run, True, rates)
 
     def after_load(self, index: int) -> None:
         """Once this optimizer, and the guard, have loaded what a checkpoint has for them."""
@@ -505,23 +525,25 @@ class Engine:
         if run.age != 1 or run.store is None:
             return
         run.save_hooks.close()
-        if run.may_end_unseen or self._leaves_updates_unchecked():
+        if run.may_end_unseen or self._update_may_fail() or not self.alone:
             for model in run.state.models:
                 if not isinstance(model, torch.jit.ScriptModule):
                     hook = Hook(self._before_model_is_saved)
                     run.save_hooks.enter_context(hook.add(model.register_state_dict_pre_hook))
 
     def _before_model_is_saved(self, *_: Any) -> None:
+        weights = self._run.weights
         if self._run.busy:
             return
-        if self._leaves_updates_unchecked() and not self._run.weights.look_finite():
-            self.ensure_finite() if self.alone else self.warn_once(*NOT_FINITE)
-        self.give_up_trial()
+        if self._update_may_fail() or (weights.is_on_host and not weights.look_finite()):
+            self.before_lone_save()
+        else:
+            self.give_up_trial()
 
-    def _leaves_updates_unchecked(self) -> bool:
-        """On a device, a usual update of one of torch's optimizers is taken to be finite."""
-        run = self._run
-        return not self.alone if run.weights.is_on_host else run.state.has_custom_optimizer
+    def _update_may_fail(self) -> bool:
+        """Torch's own optimizers make finite weights of a usual gradient, except in fp16."""
+        state = self._run.state
+        return state.has_custom_optimizer or any(w.dtype is torch.float16 for w in state.weights)
 
     def _on_bad_ids(self, fault: Fault) -> bool:
         """Returns whether the ids are to be clamped, so that this rank reaches the step."""
@@ -553,6 +575,9 @@ _living: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 @atexit.register
 def _abandon_all() -> None:
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for engine in list(_living):
-        engine.abandon(error)
+        engine.abandon(_uncaught_error())
+
+
+def _uncaught_error() -> BaseException | None:
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

@@ -36,7 +36,7 @@ class TrainedWeights:
         self.edited: list[Tensor] = []
         self.is_small_edit = self.touched = False
         self._state = state
-        self._sampler = Sampler(sample.first_values)
+        self._sampler = Sampler(sample.few_values)
         self._expected = self._now = nothing = self._sampler.take([])
         self._last_update = self._update_before = nothing, nothing  # the samples around each
         self._versions: list[int] = []
@@ -114,7 +114,7 @@ class TrainedWeights:
     def _written_in_part(self, versions: list[int]) -> set[int]:
         """Only if few counters have moved: a swap of the weights and its return move them all."""
         moved = [i for i, version in enumerate(versions) if version != self._versions[i]]
-        large = {i for i in moved if self.tensors[i].numel() > sample.FIRST_VALUES}
+        large = {i for i in moved if self.tensors[i].numel() > sample.FEW}
         return large if 2 * len(moved) < len(versions) else set()
 
 
@@ -133,7 +133,7 @@ class UntrainedTensors:
 
     def __init__(self, state: TrainingState) -> None:
         self._state = state
-        self._sampler = Sampler(sample.spread_values)
+        self._sampler = Sampler(sample.few_values)
         self._slots: list[Slot] = []  # of those that are not known to change with the training
         self._before = self._now = self._sampler.take([])
         self._marks_before: list[tuple[int, int] | None] = []
@@ -161,7 +161,6 @@ class UntrainedTensors:
         """
         if not self._slots:
             return 0.0
-        self._before, self._marks_before = self._now, self._marks
         self._take()
         counted = age < OFTEN or self._marks != self._marks_before
         return 1.0 if counted else sample.distance(self._before, self._now)
@@ -185,18 +184,17 @@ class UntrainedTensors:
         always = {slot for slot, steps in self._changes.items() if len(steps) > age}
         state.buffers.moving = self._settled | always
         state.follow(teachers)
-        if not self._settled.isdisjoint(self._slots):
-            self._watch(self._slots)
+        self._watch(self._slots)
         return bool(teachers)
 
     def restart(self) -> None:
-        """The guard itself has written to the model."""
+        """The tensors as they are now hold no change that is still to be noticed."""
         self._take()
+        self._before, self._marks_before = self._now, self._marks
 
     def _watch(self, slots: list[Slot]) -> None:
         self._slots = [slot for slot in slots if slot not in self._settled and slot.has_values]
-        self._take()
-        self._before, self._marks_before = self._now, self._marks
+        self.restart()
 
     def _take(self) -> None:
         tensors = [_NOTHING if slot.tensor is None else slot.tensor for slot in self._slots]
@@ -208,6 +206,6 @@ _NOTHING = torch.zeros(0)
 
 def _mark(tensor: Tensor) -> tuple[int, int] | None:
     """For a large buffer, such as a queue, of which a step changes too little for a sample."""
-    if isinstance(tensor, nn.Parameter) or tensor.numel() <= sample.WHOLE or tensor.is_inference():
+    if isinstance(tensor, nn.Parameter) or tensor.numel() <= sample.FEW or tensor.is_inference():
         return None
     return id(tensor), upstream.version(tensor)

@@ -17,6 +17,10 @@ from autoguard.engine.run import KeptWeights, Run
 from autoguard.record.text import describe_error
 
 AS_GOOD = 0.25  # of a loss; within that, newer weights are preferred
+IN_A_TRIAL = (
+    "the run ended before the last rollback had shown a gain, so the weights from before it may "
+    "have been better"
+)
 
 
 def halt(run: Run, fault: Fault, situation: str) -> None:
@@ -70,7 +74,11 @@ def finish(run: Run, outcome: str, error: BaseException | None = None) -> None:
     if run.ranks.size == 1 and run.first_step is not None and run.boundary.unreported:
         snapshots.share_setbacks(run)
     let_go_of_model(run)
-    write_summary(run, *((outcome, {}) if outcome == "stopped" else _how_it_ended(outcome, error)))
+    outcome, ended_by = (outcome, {}) if outcome == "stopped" else how_it_ended(outcome, error)
+    trial = run.policy.phases.trial
+    if outcome == "finished" and run.first_step is not None and trial and not trial.ahead:
+        run.notice("too_late", IN_A_TRIAL)
+    write_summary(run, outcome, ended_by)
     run.weights_before_rise = None
     run.first_step = run.bounds = run.store = run.before_update = run.comparison = None
 
@@ -117,14 +125,14 @@ def _save_weights_before_rise(run: Run) -> dict[str, Any] | None:
     return {"step": kept.step, "path": path} if path else None
 
 
-def _how_it_ended(outcome: str, error: BaseException | None) -> tuple[str, dict[str, Any]]:
+def how_it_ended(outcome: str, error: BaseException | None) -> tuple[str, dict[str, Any]]:
     """The outcome, and the exception, the signal or the exit status behind it."""
     cause = dict(interrupts.order_to_end())
     if isinstance(error, SystemExit):
         cause["exit_status"] = error.code
     elif isinstance(error, KeyboardInterrupt):
         cause["signal"] = "SIGINT"
-    elif error is not None and not isinstance(error, StopIteration):
+    elif error is not None:
         cause["exception"] = describe_error(error)
     if status := cause.pop("exit_status", None):
         cause["exit_status"] = status if isinstance(status, int) else 1

@@ -26,18 +26,19 @@ def try_step(run: Run, update: Callable[[], Any], scaling: Scaling) -> bool:
 
     # Queue all that is to be measured. After an error here, a rank still joins the others' read.
     norm, has_news = None, True
-    totals: list[Scalar] = [0.0, 0.0, 0.0, 0.0]
+    totals: list[Scalar] = [0.0, 0.0, 0.0, 0.0, 0.0]
     with run.boundary:
         params = parameters_of(optimizer)
         norm, clipped_away = measuring.gradient_norm(run, 0, params, scaling.grad_scale, scaling)
-        totals = [clipped_away, run.inspector.screen_buffers(True), *run.weights.look()]
+        changes = run.inspector.screen_buffers(True), run.untrained.look(run.age)
+        totals = [clipped_away, *changes, *run.weights.look()]
         has_news = run.state.has_grown(0, params) or measuring.has_news(run)
 
     # The one wait for the device, and the one collective. The device idles until the update.
     reading = run.meter.read(norm, scheduled_rates(optimizer), scaling.scale, has_news, totals)
-    clipped_away, spoilt_buffers, written, last_update = reading.totals
+    clipped_away, spoilt_buffers, untrained_changed, written, last_update = reading.totals
     loss, grad_norm, rates = reading.loss, reading.grad_norm, reading.rates
-    if reading.has_news or grad_norm is None or spoilt_buffers:
+    if reading.has_news or grad_norm is None or spoilt_buffers or untrained_changed:
         return False
     if clipped_away:
         grad_norm = run.backward.norm_before_clip(grad_norm, clipped_away)
@@ -86,5 +87,5 @@ def catch_up(run: Run) -> None:
             seen = Observation(step, loss, grad_norm, rates, has_scheduler=run.has_scheduler)
             run.inspector.note(seen)
             for decision in run.policy.accept(seen):
-                run.recorder.decide(decision)
+                run.recorder.decide(decision, announce=False)
             run.record_metrics(seen)

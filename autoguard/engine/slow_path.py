@@ -11,6 +11,7 @@ import torch
 
 from autoguard import thresholds as t
 from autoguard.act.interrupts import see_through
+from autoguard.act.rates import with_scaled_rates
 from autoguard.act.scale import Scaling
 from autoguard.decide.plan import Plan
 from autoguard.decide.policy import HEAVY
@@ -29,6 +30,7 @@ from autoguard.engine import (
 from autoguard.engine.measuring import Measured
 from autoguard.engine.optimizer_groups import SharedStep
 from autoguard.engine.run import Run
+from autoguard.measure import gradients
 from autoguard.measure.backward import has_other_hooks
 
 PROFILE_EVERY = 4  # snapshots between profiles of the gradient, beginning with the second
@@ -69,6 +71,24 @@ def step(run: Run, index: int, update: Update, scaling: Scaling) -> bool:
         if run.age == ids.STEPS:
             run.ids.retire()
             run.state.first_values.clear()
+
+
+def step_unjudged(run: Run, index: int, update: Update) -> None:
+    """After an error of the guard's own, on a lone rank. A finite gradient is applied."""
+    optimizer = run.state.optimizers[index]
+    grads = gradients.grads_of(gradients.parameters_of(optimizer))
+    with run.boundary:
+        between_steps.bring_up_to_date(run)
+        snapshots.share_setbacks(run)
+    if all(gradients.values_of(grad).isfinite().all() for grad in grads):
+        with_scaled_rates(optimizer, updating.scales_of(run, index), update)
+        run.recorder.tally.applied += 1
+    else:
+        run.recorder.tally.skipped += 1
+    run.step += 1
+    with run.boundary:
+        measuring.note_update(run)
+        run.end_step(index)
 
 
 def _take_in(run: Run, now: Measured) -> None:
@@ -251,6 +271,7 @@ def _pass_without_gradients(run: Run, shared: SharedStep, now: Measured, update:
     if run.store is not None:
         with run.boundary:
             run.state.buffers.restore(only_spoiled=True)
+    run.state.note_user_settings()
     update()
     with run.boundary:
         measuring.note_update(run)

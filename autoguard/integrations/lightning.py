@@ -190,6 +190,15 @@ class AutoGuard(GuardCallback, Callback):
     def state_dict(self) -> dict[str, Any]:
         return self._engine.state_dict()
 
+    def on_save_checkpoint(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """After `fit`, a save no longer passes through `_save`."""
+        states = checkpoint.get("optimizer_states", ())
+        if self._trainer is None and states and self._engine.cut is not None:
+            groups = [group for state in states for group in state.get("param_groups", ())]
+            checkpoint["callbacks"][self.state_key] = self._engine.state_dict_beside(groups)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._engine.load_state_dict(state_dict)
         self._resumed = True

@@ -11,16 +11,22 @@ from autoguard.engine.core import Engine
 STATE_KEY = "autoguard"
 
 
-def state_with_guard(engine: Engine, state_dict: Callable[[], Any]) -> dict[str, Any]:
+def state_with_guard(engine: Engine, state_dict: Callable[[], Any]) -> Any:
     engine.before_lone_save()
     with engine.saving():
         saved = copy.deepcopy(state_dict()) if engine.lending else state_dict()
         # A distributed checkpoint must have every key that its loader has, so it gets none of ours.
-        return saved if _is_for_torch() else {**saved, STATE_KEY: engine.state_dict()}
+        return (
+            saved
+            if _is_for_torch() or not isinstance(saved, dict)
+            else {**saved, STATE_KEY: engine.state_dict()}
+        )
 
 
-def split_state(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def split_state(state_dict: Any) -> tuple[Any, dict[str, Any] | None]:
     """The optimizer's own, and the guard's."""
+    if not isinstance(state_dict, dict):  # a custom optimizer's may be anything
+        return state_dict, None
     own = {key: value for key, value in state_dict.items() if key != STATE_KEY}
     return own, state_dict.get(STATE_KEY) or StatefulFloat.take_from(own)
 

@@ -3,14 +3,12 @@
 import json
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from autoguard.act import interrupts
 from autoguard.config import GuardConfig
 from autoguard.engine.support import Unsupported
 from autoguard.integrations.base import GuardCallback
@@ -37,19 +35,6 @@ def settings(default_log: str | None = None) -> dict[str, Any]:
         "log_path": given.get("log") or default_log,
         "on_decision": partial(alert, given["alert"]) if given.get("alert") else None,
     }
-
-
-@cache
-def watch_exit() -> None:
-    """By the time that a log is closed, Python has forgotten the status that it was given."""
-    original = sys.exit
-
-    @wraps(original)
-    def exit_with(status: Any = None, /) -> Any:
-        interrupts.note_order_to_end(exit_status=status)
-        original(status)
-
-    sys.exit = exit_with
 
 
 def mark_guarded() -> None:
@@ -83,8 +68,7 @@ class Attached(GuardCallback):
     def _run(self, index: int, update: Closure) -> None:
         if not self._steps:
             mark_guarded()
-            watch_exit()
-            self._engine.leave_out_first_line()
+            self._engine.join_launch(order().get("launch", ""))
         with self.or_step_aside(Unsupported):
             super()._run(index, update)
             return self._announce()

@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -34,7 +35,7 @@ def become(
         raise InputError(f"{command[0]}: no such command{hint}")
     folder = tempfile.mkdtemp(prefix="autoguard-run-")
     order = {"config": config, "log": log and str(log.absolute()), "mark": f"{folder}/guarded"}
-    order["alert"] = alert
+    order |= {"alert": alert, "launch": uuid.uuid4().hex[:12]}
     paths = [str(SITE), *filter(None, [os.environ.get("PYTHONPATH")])]
     changes = {VARIABLE: json.dumps(order), "PYTHONPATH": os.pathsep.join(paths)}
     _start_watcher(Path(folder, "guarded"))

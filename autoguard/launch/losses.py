@@ -31,8 +31,8 @@ def read(tensor: Tensor, output: Output | None) -> Loss:
     value, is_share, node = tensor.detach().clone(), False, tensor.grad_fn
     while node is not None and len(inputs := [n for n, _ in node.next_functions if n]) == 1:
         if node.name().startswith("MulBackward"):
-            factor = torch.as_tensor(upstream.constant_operand(node))
-            if factor.numel() != 1:
+            operand = upstream.constant_operand(node)
+            if operand is None or (factor := torch.as_tensor(operand)).numel() != 1:
                 break
             value = value / factor.detach().reshape(()).clamp(min=1)
             is_share = is_share or (factor.is_cpu and bool(factor < 1))

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autoguard.act.comparison import Recompute
+from autoguard.act.optimizers import is_stock
 from autoguard.engine.core import Engine
 from autoguard.integrations.base import Method
 from autoguard.integrations.closures import Closure, Closures
@@ -39,8 +39,10 @@ class Watched:
     Attributes:
         twin: It has the very same attributes, so the guard can hold it in the optimizer's place.
             The script can then still drop the optimizer, and the guard hears of that.
+        find: Gives the optimizer itself, while it lives.
         born_in: The guards that were at work when it was made.
         ignored: Something else guards it, or nothing can.
+        was_evicted: Its guard has been ended to make room for another.
         saved: The guard's state from a checkpoint that it has loaded.
         losses: Those of the backward passes that have reached it since its last step.
         partners: The others that one of its backward passes has reached too.
@@ -49,14 +51,20 @@ class Watched:
     def __init__(self, optimizer: Optimizer, born_in: set["LoopGuard"]) -> None:
         self.twin = object.__new__(type(optimizer))
         self.twin.__dict__ = vars(optimizer)
+        self.find = weakref.ref(optimizer)
         self.born_in = weakref.WeakSet(born_in)
         self.guard: LoopGuard | None = None
-        self.ignored = self.is_dropped = False
+        self.ignored = self.is_dropped = self.was_evicted = False
         self.steps = 0
         self.saved: dict[str, Any] | None = None
         self.losses: deque[losses.Loss] = deque(maxlen=MOST_LOSSES)
         self.partners: weakref.WeakSet[Watched] = weakref.WeakSet()
         self.schedules, self.closures = Schedules(), Closures(self.twin)
+
+    def forget_cleared_losses(self) -> None:
+        """Before a backward pass. The script may have thrown the last ones' gradients away."""
+        if self.losses and all(param.grad is None for param in parameters_of(self.twin)):
+            self.losses.clear()
 
     def note_loss(self, loss: losses.Loss, reached: Sequence["Watched"]) -> None:
         self.losses.append(loss)
@@ -75,7 +83,6 @@ class LoopGuard(Attached):
         self._patches.callback(self.calls.remove)
         self._members: list[Watched] = []
         self._roots: list[nn.Module] = []
-        self._closure: Closure | None = None
         self._interrupted_at = -math.inf
 
     @property
@@ -101,9 +108,11 @@ class LoopGuard(Attached):
     def is_tied_to(self, watched: Watched, found: models.Found) -> bool:
         if not {*found.roots}.isdisjoint(self._roots):
             return True
+        return self.shares_weights(watched) or not watched.partners.isdisjoint(self._members)
+
+    def shares_weights(self, watched: Watched) -> bool:
         own = {id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)}
-        shares_weights = any(id(param) in own for param in parameters_of(watched.twin))
-        return shares_weights or not watched.partners.isdisjoint(self._members)
+        return any(id(param) in own for param in parameters_of(watched.twin))
 
     def bypassed_wrappers(self, has_losses: bool) -> set[Any]:
         """One rank may go on alone, with the module inside the DDP wrapper."""
@@ -119,6 +128,7 @@ class LoopGuard(Attached):
         if is_first:
             self._engine.load_state_dict(watched.saved)
         self._engine.after_load(index)
+        self._engine.note_earlier_passes(len(watched.losses))
         self._optimizers.append(watched.twin)
         self._members.append(watched)
         self._roots += new
@@ -141,28 +151,32 @@ class LoopGuard(Attached):
             member.guard, member.ignored = None, True
         super().step_aside()
 
-    def end(self) -> None:
-        """An optimizer that steps again gets a new guard."""
+    def give_up_trial(self) -> None:
         self._engine.give_up_trial()
+
+    def note_exit(self) -> None:
+        self._engine.note_exit()
+
+    def end(self, evicted: bool = False) -> None:
+        """An optimizer that steps again gets a new guard, unless it is `evicted`."""
+        self.give_up_trial()
         self._engine.abandon()  # an exception that is being handled has nothing to do with it
         self._end("finished")
         for member in self._members:
-            member.guard, member.steps = None, 0
+            member.guard, member.steps, member.was_evicted = None, 0, evicted
             member.losses.clear()
         self._members, self._roots = [], []
 
     def step(self, watched: Watched, original: Method, args: Any, kwargs: Any) -> Any:
-        if len(args) == 1 and (args[0] is None or callable(args[0])):
-            kwargs["closure"], args = args[0], ()
-        self._closure, returned = kwargs.get("closure"), []
+        """Only torch's own optimizers are known to begin by calling their closure."""
+        closure, returned = None, []
+        if is_stock(watched.twin) and len(args) + len(kwargs) == 1:
+            closure = args[0] if args else kwargs.get("closure")
 
         def update(**given: Any) -> None:
-            returned.append(original(*args, **given))
+            returned.append(original(**given) if given else original(*args, **kwargs))
 
-        try:
-            result = self._step(watched.twin, watched.closures, update, **kwargs)
-        finally:
-            self._closure = None
+        result = self._step(watched.twin, watched.closures, update, closure)
         return returned[0] if returned else result
 
     def step_with(self, scaler: Any, watched: Watched, step: Closure) -> Any:
@@ -186,8 +200,6 @@ class LoopGuard(Attached):
             kept = [loss for loss in member.losses if id(loss) not in used]
             member.losses = deque(kept, MOST_LOSSES)
         self.calls.forget()
-        if self._closure is not None:
-            again = Recompute(self._closure, has_backward=True)
         for value in values:
             self._engine.observe(value, last=True)
         self._engine.observe(None, again)

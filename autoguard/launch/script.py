@@ -1,5 +1,6 @@
 """Finds the parts of a loop that no trainer drives: its optimizers, its losses and its scaler."""
 
+import atexit
 import threading
 import weakref
 from collections import deque
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autoguard import upstream
+from autoguard.act.optimizers import is_stock
 from autoguard.diagnose.hooks import Hook
 from autoguard.engine.optimizer_groups import FIRST_STEPS
 from autoguard.integrations.base import Method
@@ -34,6 +36,7 @@ class Script:
     def __init__(self) -> None:
         self._watched: dict[int, Watched] = {}  # by the id of each living optimizer
         self._guards: deque[LoopGuard] = deque()  # the one that stepped last is at the end
+        self._ended: LoopGuard | None = None  # the last to have ended
         self._in_backward = False
         self._short_runs = 0
         self._thread: threading.Thread | None = None
@@ -41,6 +44,8 @@ class Script:
         nn.Module.__prepare_scriptable__ = _without_hooks  # type: ignore[attr-defined]
         _wrap(torch.autograd, "backward", self._backward)
         _wrap(torch.amp.GradScaler, "step", self._scaler_step)
+        _wrap(torch, "save", self._save_to_file)
+        atexit.register(self._note_exit)
 
     def watched(self, optimizer: Optimizer) -> Watched:
         if (key := id(optimizer)) not in self._watched:
@@ -57,6 +62,12 @@ class Script:
             return original(*args, **kwargs)
         watched = self.watched(optimizer)
         try:
+            if _makes_own_gradient(watched, [*args, *kwargs.values()]):
+                why = RuntimeError(
+                    "it computes its gradient inside step(), out of the guard's sight"
+                )
+                say_unguarded(type(optimizer).__name__, why)
+                return original(*args, **kwargs)
             guard = self._guard_of(watched, optimizer)
             return (
                 guard.step(watched, original, args, kwargs) if guard else original(*args, **kwargs)
@@ -71,10 +82,14 @@ class Script:
             return watched.guard.save(save)
         return save() | {STATE_KEY: watched.saved} if watched.saved else save()
 
-    def load(self, optimizer: Optimizer, original: Method, state_dict: Any, *args: Any) -> Any:
+    def load(self, optimizer: Optimizer, original: Method, *args: Any, **kwargs: Any) -> Any:
         watched = self.watched(optimizer)
-        own, watched.saved = split_state(state_dict)
-        result = original(own, *args)
+        if args:
+            own, watched.saved = split_state(args[0])
+            args = own, *args[1:]
+        elif "state_dict" in kwargs:
+            kwargs["state_dict"], watched.saved = split_state(kwargs["state_dict"])
+        result = original(*args, **kwargs)
         if watched.guard is not None:
             watched.guard.load(watched)
         return result
@@ -87,6 +102,9 @@ class Script:
             watched.ignored = True
             if is_called_by("autoguard.integrations.optimizer"):
                 mark_guarded()
+            elif watched.was_evicted:
+                why = RuntimeError(f"at most {MOST_GUARDS} models are guarded at once")
+                say_unguarded(type(optimizer).__name__, why)
             elif not is_called_by("deepspeed.", *TRAINERS):
                 try:
                     self._attach(watched, optimizer)
@@ -114,14 +132,24 @@ class Script:
             for other in [other for other in self._guards if other.is_over or other.is_abandoned]:
                 self._end(other)
             if len(self._guards) >= MOST_GUARDS:
-                self._end(self._guards[0])
+                self._end(self._guards[0], evicted=True)
             self._guards.append(guard)
         guard.join(watched, optimizer, found)
+        # The same backward pass has reached these, so the first step's norm must include theirs.
+        for partner in [each for each in self._watched.values() if each in watched.partners]:
+            is_free = partner.guard is None and not (partner.ignored or partner.was_evicted)
+            if is_free and not guard.shares_weights(partner) and (its := partner.find()):
+                guard.join(partner, its, models.find(parameters_of(its)))
 
-    def _end(self, guard: LoopGuard) -> None:
+    def _end(self, guard: LoopGuard, evicted: bool = False) -> None:
         self._short_runs += guard.steps < FIRST_STEPS
         self._guards = deque(other for other in self._guards if other is not guard)
-        guard.end()
+        self._ended = guard
+        guard.end(evicted)
+
+    def _note_exit(self) -> None:
+        if self._ended is not None and not self._guards:
+            self._ended.note_exit()
 
     def _forget(self, key: int) -> None:
         """The script has dropped an optimizer. With its last one, a guard lets go of the model."""
@@ -143,6 +171,8 @@ class Script:
         outputs = (guard.calls.behind(tensors) for guard in reversed(self._guards))
         loss = losses.read(tensors, next(filter(None, outputs), None))
         reached = [watched for watched in list(self._watched.values()) if not watched.ignored]
+        for watched in reached:
+            watched.forget_cleared_losses()
         marks = list(map(_gradient_marks, reached)) if reached[1:] else []
         self._in_backward = True
         try:
@@ -163,6 +193,12 @@ class Script:
             return guard.step_with(scaler, watched, partial(step, *args, **kwargs))
         return step(*args, **kwargs)
 
+    def _save_to_file(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        """A whole model may be saved, with no call of its `state_dict`."""
+        for guard in list(self._guards) if self._thread is threading.current_thread() else ():
+            guard.give_up_trial()
+        return original(*args, **kwargs)
+
     def _is_followed_thread(self) -> bool:
         """That is the first to train, while it lives."""
         with self._lock:
@@ -173,6 +209,14 @@ class Script:
 
 def is_called_by(*modules: str) -> bool:
     return any(upstream.module_of(frame).startswith(modules) for frame in upstream.callers())
+
+
+def _makes_own_gradient(watched: Watched, arguments: list[Any]) -> bool:
+    """A custom optimizer is given a closure or a loss, and no backward pass has come before."""
+    could = any(callable(value) or getattr(value, "grad_fn", None) for value in arguments)
+    if not could or watched.losses or watched.ignored or is_stock(watched.twin):
+        return False
+    return not is_called_by("autoguard.integrations.", "deepspeed.", *TRAINERS)
 
 
 def _gradient_marks(watched: Watched) -> list[tuple[int, int]]:

@@ -11,7 +11,8 @@ from autoguard import upstream
 from autoguard.measure import gradients
 from autoguard.measure.shards import is_plain, local, plain
 
-FIRST_VALUES = 256  # elements of each tensor, in a sample that is taken at every step
+FEW = 256  # elements, up to which the sample of every step has all of a tensor
+PLACES = 32  # elements of a larger one; each costs a read from memory
 WHOLE = 2**12  # elements, up to which a spread sample has all of a tensor
 LEAST_STRIDE = 7  # elements; a denser sample would cost as much as reading the tensor
 MOST_VALUES = 2**18  # of one tensor, such as a flat shard of billions
@@ -38,7 +39,15 @@ class Sample(NamedTuple):
 def first_values(tensor: Tensor) -> Tensor:
     """A view of the first in memory, which are the cheapest to read."""
     values = _readable(tensor)
-    return values.as_strided((min(values.numel(), FIRST_VALUES),), (1,))
+    return values.as_strided((min(values.numel(), FEW),), (1,))
+
+
+def few_values(tensor: Tensor) -> Tensor:
+    """A view of all of a small tensor, and of a few values from end to end of a large one."""
+    values = _readable(tensor)
+    if (size := values.numel()) <= FEW:
+        return values.as_strided((size,), (1,))
+    return values.as_strided((PLACES,), ((size - 1) // (PLACES - 1),))
 
 
 def spread_values(tensor: Tensor) -> Tensor:

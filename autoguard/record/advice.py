@@ -12,7 +12,7 @@ from autoguard.record.lineage import Lineage, standing_remedies
 from autoguard.record.segments import Segment
 from autoguard.record.text import count, number, plain
 from autoguard.record.types import Decision, Metrics
-from autoguard.record.verdict import BUGS, judge
+from autoguard.record.verdict import BUGS, MOST_LOST, judge, share_of_gain_lost
 
 SAME_RATE = 0.99  # of a rate; closer than this, two rates count as one
 SAME_NORM = 1e-3  # relative; how far rounding moves a norm that was clipped to a limit
@@ -44,14 +44,16 @@ def advise(run: Sequence[Segment]) -> Advice:
     verdict, past, summary = judge(run), Lineage(run), run[-1].summary or {}
     steps = summary.get("steps") or (run[-1].last_step or 0) + 1
     lost = sum(step < steps for step in past.lost)  # a rollback may follow the last step
-    text, peak = _rate_that_held(past, verdict.is_bad)
+    went_badly = verdict.is_bad or share_of_gain_lost(past) >= MOST_LOST
+    text, peak = _rate_that_held(past, went_badly)
     rates = _for_each_group(summary.get("rates"), peak)
     worth_it, why_again = _why_rerun(lost, steps, past.rows, peak)
     unjudged = verdict.status == "unjudged"
     doubtful = unjudged or (verdict.is_bad and verdict.status != "stopped")
     faults = {d.reason: d for d in past.decisions if d.action == "warn" and d.reason in _FAULTS}
     unchecked = {d.message: d for d in past.decisions if d.reason == "unchecked_state"}
-    spikes = causes.spikes_of_the_model(find_incidents(run))
+    # Where the data may have ruined the run, its spikes say nothing of the settings.
+    spikes = [] if unjudged and went_badly else causes.spikes_of_the_model(find_incidents(run))
     topics = {
         CANNOT_TELL if unjudged else "Warning": [f"{verdict.headline}. {verdict.detail}"]
         * doubtful,
@@ -63,7 +65,7 @@ def advise(run: Sequence[Segment]) -> Advice:
         ],
         "Rate": [" ".join(filter(None, [text, *_peaks_to_try(rates, peak)]))],
         "Rerun": [why_again],
-        "Clipping": causes.clip_notes(spikes, past, verdict.is_bad),
+        "Clipping": causes.clip_notes(spikes, past, went_badly),
         "Adam": causes.adam_notes(spikes, past, rates),
         "Targets": causes.runaway_notes(past),
         "Data": _data_notes(run),

@@ -30,7 +30,8 @@ def clip_notes(spikes: Sequence[Decision], past: Lineage, went_badly: bool) -> I
         return
     first, limit = later[0], number(min(measure(d, "clipped_to") or 0.0 for d in later))
     verb = "clipped" if first.applied else "would have clipped"
-    outcome = ", and that was not enough. Try a tighter clip" if went_badly else ". Try that clip"
+    failed = went_badly and first.applied
+    outcome = ", and that was not enough. Try a tighter clip" if failed else ". Try that clip"
     yield (
         f"From step {first.step:,} the guard {verb} the gradient, to a norm as low as {limit}"
         f"{outcome} from the first step on, with clip_grad_norm_ or your trainer's setting."

@@ -85,7 +85,11 @@ class LossCurve:
         """Says how the loss ended above its best level since this step, if it did."""
         end = self.levels(after)[-1:]
         above = self.above(end[0], after) if end else ""
-        return above and f"the loss ended at {number(end[0])}, {above}"
+        if not above:
+            return ""
+        is_level = math.isclose(end[0], median_low(self._losses[-DEAD_ROWS:]), rel_tol=0.01)
+        how = "" if is_level else f" (the median of its last {LEVEL_ROWS} logged values)"
+        return f"the loss ended at {number(end[0])}, {above}{how}"
 
     def above(self, loss: float, after: int, until: int | None = None) -> str:
         """Names the level of these steps that `loss` is clearly worse than, if there is one."""
@@ -95,9 +99,10 @@ class LossCurve:
         if self.is_worse(loss, min(levels), RUN_SETBACK):
             return f"above its best of {number(min(levels))}"
         # A run can blow up within its first level. So few rows are noisy, so the margin is wider.
-        opening = median_low(self._between(after, until)[:OPENING_ROWS])
+        first = self._between(after, until)[:OPENING_ROWS]
+        opening = median_low(first)
         if math.isfinite(opening) and self.is_worse((opening + loss) / 2, opening, RUN_SETBACK):
-            return f"above the {number(opening)} where it began"
+            return f"above the {number(min(opening, first[0]))} where it began"
         return ""
 
     def _between(self, after: int, until: int | None) -> list[float]:

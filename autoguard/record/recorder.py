@@ -16,7 +16,7 @@ from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
 from autoguard.record.text import count, describe_error, printable
 from autoguard.record.types import Decision, Metrics
-from autoguard.record.verdict import back_to_untrained, how_it_ended, no_gain
+from autoguard.record.verdict import MOST_LOST, how_it_ended, no_gain, share_of_gain_lost
 from autoguard.record.writer import LogWriter, MetricsThinner, Row
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Recorder:
         self.writer = None if log_path is None else LogWriter(log_path)
         self.thinner = MetricsThinner(self._write_metrics)
         self.leads = True  # of several ranks, only the first writes and speaks
-        self.has_greeted = False  # by some other means
+        self.launch: str | None = None  # the same for all the runs of one `autoguard run`
         self.latest: Row | None = None
         self.on_decision = on_decision
         self.journal_to: Callable[[list[str]], Any] | None = None  # a trainer's loggers
@@ -106,6 +106,8 @@ class Recorder:
         self._config: dict[str, Any] = {}
         self._shown: Counter[tuple[str, str]] = Counter()
         self._rows: list[Row] = []
+        self._unannounced: list[Decision] = []
+        self._summary: dict[str, Any] = {}
         self._open = False
         self._started_before = False
 
@@ -120,7 +122,8 @@ class Recorder:
         tally.run_id, tally.segment = ranks.gather((tally.run_id, tally.segment))[0]
         self._open = self._started_before = True
         self._rows, self._config = [], config.model_dump()
-        fields = {"mode": config.mode, "config": self._config, "ranks": ranks.size}
+        fields: dict[str, Any] = {"mode": config.mode, "config": self._config, "ranks": ranks.size}
+        fields |= {"launch": self.launch} if self.launch else {}
         self._write("start", {"time": time.time(), "step": step, **fields})
 
     def resume(self, tally: Tally) -> None:
@@ -128,7 +131,7 @@ class Recorder:
         self.tally = replace(tally, segment=max(tally.segment, self.tally.segment * same_run))
         self._started_before = True
 
-    def decide(self, decision: Decision) -> None:
+    def decide(self, decision: Decision, announce: bool = True) -> None:
         tally = self.tally
         decision = replace(decision, run_id=tally.run_id, segment=tally.segment, time=time.time())
         self.decisions.append(decision)
@@ -139,9 +142,17 @@ class Recorder:
         self.thinner.incident()
         self._write("decision", asdict(decision))
         self._show(decision)
-        if self.on_decision is not None:
+        self._unannounced.append(decision)
+        if announce:
+            self.announce()
+
+    def announce(self) -> None:
+        """Calls `on_decision`. That may communicate, so all ranks must be at the same place."""
+        decisions, self._unannounced = self._unannounced, []
+        for decision in decisions:
             try:
-                self.on_decision(decision)
+                if self.on_decision is not None:
+                    self.on_decision(decision)
             except Exception:
                 # A failed alert must not end the run, nor leave one rank behind the others.
                 logger.exception("autoguard: on_decision raised; training goes on")
@@ -154,7 +165,7 @@ class Recorder:
         self.thinner.add(row)
 
     def greet(self, message: str) -> None:
-        if not self.has_greeted:
+        if self.launch is None:
             self.say(message)
 
     def say(self, message: str, notable: bool = False) -> None:
@@ -176,6 +187,7 @@ class Recorder:
         if not self._open:
             return
         self._open = False
+        self.announce()
         self.thinner.flush()
         fields = {"time": time.time(), "step": step, "outcome": outcome, "steps": step, **facts}
         notes: list[str] = []
@@ -186,7 +198,8 @@ class Recorder:
             logger.exception("autoguard: could not draw up advice for the next run")
         tally, message = self.tally, self.tally.describe(step)
         fields |= {**tally.counts(), "actions": tally.actions, "message": message}
-        self._write("summary", {**fields, "advice": notes})
+        self._summary = {**fields, "advice": notes}
+        self._write("summary", self._summary)
         lines = [f"{outcome}{how_it_ended(fields)}: {message}"]
         lines += [note for note in notes if not note.startswith(CANNOT_TELL)]
         for line in lines:
@@ -194,6 +207,12 @@ class Recorder:
         self._add_to_journal(lines)
         self._journal.clear()
         if self.writer is not None:
+            self.writer.close()
+
+    def amend_summary(self, fields: dict[str, Any]) -> None:
+        """Writes it once more. Readers take a segment's last summary."""
+        if self._summary and not self._open and self.writer is not None:
+            self._write("summary", self._summary | fields)
             self.writer.close()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -214,7 +233,7 @@ class Recorder:
             message = f"the run has not learnt: {evidence}"
             warning = Decision(step=step, action="warn", reason="not_learning", message=message)
             self.decide(replace(warning, evidence={"notice": True}))
-        if back_to_untrained(Lineage([segment])) and (saved := save_older()):
+        if share_of_gain_lost(Lineage([segment])) >= MOST_LOST and (saved := save_older()):
             summary["weights_before_rise"] = saved
         advice = advise([segment])
         return advice.rates, [f"{label}: {text}" for label, text in advice.notes]

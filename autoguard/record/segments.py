@@ -18,6 +18,7 @@ class Segment:
         index: The `segment` field of its records.
         mode: From the start record.
         config: Likewise.
+        launch: Likewise.
         summary: The summary record; None while the run goes on, or if it was killed.
         decisions: In the order they were made.
         rows: The logged metrics, not always in step order.
@@ -34,6 +35,7 @@ class Segment:
     rows: list[Metrics] = field(default_factory=list)
     first_step: float = math.inf
     last_step: int | None = None
+    launch: str | None = None
 
     def last_rebaseline(self, until: float = math.inf) -> int:
         """Return the step of the last change of data or weights, or -1."""
@@ -80,7 +82,7 @@ class Segments:
             segment.summary = record
         else:
             segment.mode, segment.summary = record.get("mode"), None
-            segment.config = record.get("config") or {}
+            segment.config, segment.launch = record.get("config") or {}, record.get("launch")
             if record.get("step") is not None:
                 segment.first_step = min(segment.first_step, record["step"])
 

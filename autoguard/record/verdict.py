@@ -1,7 +1,7 @@
 """Says how a run went, as far as its log can show."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ CLEAR_NOISE = 0.05  # of the first loss
 ZERO_RATE = 1e-6  # of the peak; a decay that is stepped too often never quite gets there
 RECOVERED = 0.01  # of the loss at which a run was seen to diverge
 SOME_LOST, MOST_LOST = 0.25, 0.75  # of what a run had gained from its first loss to its best
-BY_SIGNAL = 128  # by custom, an exit status above this names a signal
+BY_SIGNAL = range(129, 193)  # by custom, these exit statuses name a signal
 MUCH = 0.3  # of the steps at that rate, or of the trainable tensors idle
 
 # Reasons: bugs that spoil a run whatever its loss does, and suspicions left unanswered.
@@ -90,13 +90,25 @@ def judge(run: Sequence[Segment]) -> Verdict:
     return Verdict("rescued" if remedies else "clean", headline, _cost(incidents))
 
 
+def judge_last_launch(runs: Sequence[Sequence[Segment]]) -> Verdict:
+    """That of the last run, unless it went well and another model of the same script did not."""
+    if not runs:
+        return NOTHING_RECORDED
+    last, launch = judge(runs[-1]), runs[-1][-1].launch
+    others = (run for run in runs[:-1] if launch and run[-1].launch == launch)
+    for run in others if last.status in ("clean", "rescued", "unjudged") else ():
+        if (verdict := judge(run)).status in ("troubled", "stopped"):
+            return replace(verdict, headline=f"{verdict.headline} (run {plain(run[-1].run_id)})")
+    return last
+
+
 def has_crashed(summary: Mapping[str, Any]) -> bool:
     """What a pre-emption brings down with it, such as a loader's worker, is no crash."""
     cause = summary.get("ended_by")
     if not isinstance(cause, dict) or "signal" in cause:
         return False
     status = cause.get("exit_status")
-    return "exception" in cause or (isinstance(status, int) and status <= BY_SIGNAL)
+    return "exception" in cause or (isinstance(status, int) and status not in BY_SIGNAL)
 
 
 def how_it_ended(summary: Mapping[str, Any]) -> str:
@@ -119,6 +131,12 @@ def back_to_untrained(past: Lineage) -> str:
     if loss is None or not MOST_LOST <= loss.share <= 2 - MOST_LOST or _why_blind(past):
         return ""
     return f"{loss.words}, about where the untrained model began ({number(past.curve.start)})"
+
+
+def share_of_gain_lost(past: Lineage) -> float:
+    """By the end of the run, whatever the cause. It is 1 at the untrained model's loss."""
+    loss = _gain_lost(past)
+    return 0.0 if loss is None or _why_blind(past) else loss.share
 
 
 def no_gain(past: Lineage) -> str:

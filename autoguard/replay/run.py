@@ -90,11 +90,14 @@ def _norms(points: list[Point]) -> list[float]:
 def _what_was_seen(setback: Setback, steps: list[int], ending: float) -> Decision:
     last = setback.last if math.isfinite(ending) else ending
     onset, back = steps[setback.onset], setback.recovered and steps[setback.recovered]
-    rose = f"{'jumped' if setback.sudden else 'crept up'} from {number(setback.before)}"
+    how = "jumped" if setback.sudden else "crept up"
+    how = "rose" if setback.sudden and setback.peak_row - setback.onset > t.BLOCK else how
+    rose = f"{how} from {number(setback.before)} to {number(setback.peak)}"
     fate = f"was back by step {back}" if back else "never got back"
     rose_again = back and not last < (setback.before + setback.peak) / 2
     message = (
-        f"the run got worse from step {onset}: the loss {rose} to {number(setback.peak)}, {fate}, "
+        f"the run got worse from step {onset}: the loss {rose} "
+        f"(at step {steps[setback.peak_row]}), {fate}, "
         f"{'but later rose again, and' if rose_again else 'and'} ended at {number(last)}"
     )
     if not setback.sign:

@@ -4,8 +4,10 @@ In training, an experiment tells damage from harder data. A log allows none, but
 next. Rows may lie any number of steps apart, so sizes are in the run's own gain and noise.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import numpy as np
 from scipy.ndimage import maximum_filter, median_filter
@@ -13,11 +15,13 @@ from scipy.ndimage import maximum_filter, median_filter
 from autoguard import thresholds as t
 from autoguard.predict import stats
 from autoguard.predict.setback import allowed_rise
+from autoguard.record.curve import LEVEL_ROWS
 
 WORSE = 0.05  # of the loss; healthy long runs wander by less, however quiet their batches
 WRECKED = 0.25  # of all that the run had gained; harder data seldom takes back as much
 NORM_RISE = 1.5  # times the norm at the best; less is the noise of a few rows
 NEXT_TO_NOTHING = 0.01  # a first loss below this, which never halves, is a policy's
+SAME_LEVEL = 0.3  # relative; a few batches can lie so far from their level
 MOST = 100  # setbacks that are told; each costs a pass over the rest of the log
 SHORT = 3  # rows: the fewest whose median one bad batch cannot move
 
@@ -29,7 +33,8 @@ class Setback:
     Attributes:
         onset: The first at which the loss was high.
         seen: By then it had lasted. With a `sign`, that had shown too.
-        worst: The loss was at its peak.
+        worst: The loss's level was at its highest.
+        peak_row: One whose own loss, the `peak`, is about that level.
         recovered: It was back near `before`. None if it never was.
         before: The best level until then.
         last: The median of the log's last few losses.
@@ -40,6 +45,7 @@ class Setback:
     onset: int
     seen: int
     worst: int
+    peak_row: int
     recovered: int | None
     before: float
     peak: float
@@ -93,7 +99,7 @@ class _Curve:
         spread = max(np.ptp(earlier), np.abs(earlier).max())
         if not self.is_surrogate and last.min() > earlier.max() + t.STEEP * spread:
             end, sign = len(self.losses) - 1, "it rose too far for harder data"
-            yield Setback(end - 1, end, end, None, best, last.max(), last[-1], sign, True)
+            yield Setback(end - 1, end, end, end, None, best, last[-1], last[-1], sign, True)
 
     def next_setback(self, start: int) -> Setback | None:
         level, rows = self.level[start:], np.arange(len(self.level) - start)
@@ -161,8 +167,13 @@ class _Curve:
         recovered = next((worst + int(row) for row in holds), None)
         # A level lags, and what is said of a step must be true of that step's own loss.
         is_low = self.losses - before <= min(margin, peak - before)
-        last = np.sort(self.losses[-SHORT:])[SHORT // 2]
-        if recovered is None and last - before <= min(margin, peak - before) / 2:
+        peak_row = max(onset, 0) + int(
+            np.abs(self.losses[max(onset, 0) : worst + 1] - peak).argmin()
+        )
+        last, last_level = (median_low(self.losses[-rows:]) for rows in (SHORT, LEVEL_ROWS))
+        # A few low batches at the end are no recovery, unless they are far below the level.
+        ending = last_level if math.isclose(last, last_level, rel_tol=SAME_LEVEL) else last
+        if recovered is None and max(last, ending) - before <= min(margin, peak - before) / 2:
             recovered = len(is_low) - SHORT
         if recovered is not None:
             recovered = (
@@ -172,9 +183,10 @@ class _Curve:
             max(onset, 0),
             seen,
             worst,
+            peak_row,
             recovered,
             float(before),
-            float(peak),
+            float(self.losses[peak_row]),
             float(last),
             sign,
             bool(sudden),

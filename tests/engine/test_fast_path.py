@@ -6,9 +6,10 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 from torch import nn, optim
 
-from autoguard import GuardedOptimizer, read_metrics
+from autoguard import Decision, GuardedOptimizer, read_metrics
 from autoguard.decide.policy import Policy
 from autoguard.engine import fast_path
 from tests.act.test_snapshots import HostReads
@@ -116,3 +117,59 @@ def test_a_learning_rate_that_is_not_finite_is_skipped(rate):
     loop.guard.step(loss=loop.backward())
     assert same(state(loop.model), before)
     assert [(d.action, d.reason) for d in loop.guard.decisions] == [("skip", "non_finite_lr")]
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "autoguard.measure.meter.Meter.read",
+        "autoguard.engine.measuring.is_bad",
+        "autoguard.diagnose.inspector.Inspector.end_step",
+    ],
+)
+def test_an_error_of_the_guards_own_costs_no_update_and_lets_no_nan_in(place, monkeypatch):
+    plain, broken = Loop(60), Loop(40)
+    monkeypatch.delenv("AUTOGUARD_RAISE")
+    monkeypatch.setattr(place, lambda *_: 1 / 0)
+    for _ in range(20):
+        broken.guard.step(loss=broken.backward())
+    assert same(state(plain.model), state(broken.model))
+    loss = broken.backward()
+    broken.model[0].weight.grad[0] = math.nan
+    broken.guard.step(loss=loss)
+    assert finite(state(broken.model))
+    assert "internal_error" in [decision.reason for decision in broken.guard.decisions]
+
+
+def test_an_error_of_the_optimizers_own_rises(monkeypatch):
+    loop = Loop()
+    monkeypatch.delenv("AUTOGUARD_RAISE")
+    loop.inner.register_step_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loop.guard.step(loss=loop.backward())
+
+
+def test_reading_the_risk_calls_no_function_of_the_users(monkeypatch):
+    """One rank may read it alone, and that function may communicate."""
+    loop, heard = Loop(44), []
+    loop.guard._engine._run.recorder.on_decision = heard.append
+    remark = Decision(step=0, action="warn", reason="rising_risk", message="")
+    with monkeypatch.context() as patches:
+        accept = Policy.accept
+        patches.setattr(Policy, "accept", lambda *given: [*accept(*given), remark])
+        assert loop.guard.risk < 0.5 and loop.guard.decisions and not heard
+    loop.guard.close()
+    assert heard == list(loop.guard.decisions)
+
+
+def test_batch_norm_that_begins_to_train_late_is_kept_from_an_outlier():
+    model = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Linear(4, 1))
+    guard = GuardedOptimizer(optim.SGD(model.parameters(), 0.01), model)
+    for step in range(106):
+        model.train(step >= 100)
+        guard.zero_grad()
+        x = torch.randn(32, 4, generator=torch.Generator().manual_seed(step))
+        x *= 1e6 if step == 105 else 1
+        (loss := (model(x) - x[:, :1]).square().mean()).backward()
+        guard.step(loss=loss)
+    assert guard.decisions[-1].action == "skip" and model[0].running_var.max() < 2

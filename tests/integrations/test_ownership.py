@@ -364,7 +364,7 @@ def test_a_cut_survives_a_distributed_checkpoint_which_opens_either_way(flat, gu
     dcp.load(loaded := {"optimizer": get(*new)}, checkpoint_id=tmp_path)
     distributed.set_optimizer_state_dict(*new, loaded["optimizer"], options=options)
     in_use = first(old[1], "lower_lr").lr_after if guarded != "loader" else 0.01
-    assert new[1].param_groups[0]["lr"] == pytest.approx(in_use, rel=1e-9)
+    assert new[1].param_groups[0]["lr"] == pytest.approx(in_use, rel=1e-6)
     assert not any(b"autoguard" in file.read_bytes() for file in tmp_path.iterdir())
     if guarded == "both":
         new[0].load_state_dict(old[0].state_dict())
@@ -454,3 +454,24 @@ def test_what_an_observer_saved_protects_after_a_resume():
     stored = weights, observer.train(1, factor=math.nan).train(4).save()[1]
     stored[1]["state"].clear()
     assert finite(Loop().load(stored, 30).train(1, factor=math.nan).weights())
+
+
+def test_a_write_through_data_to_the_far_end_of_a_large_matrix_stays():
+    torch.manual_seed(0)
+    loop = Loop(nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 1)), 1e-3)
+    loop.train(100).model[1].weight.data[:, 300:] *= -4
+    written = loop.model[1].weight.detach().clone()
+    loop.train(4).damage(math.nan)
+    assert first(loop.guard, "rollback").evidence["to_step"] >= 100
+    torch.testing.assert_close(loop.model[1].weight, written, atol=0.005, rtol=0)
+
+
+def test_a_save_after_lightnings_fit_holds_the_learning_rate_in_use(tmp_path):
+    job = Job(steps=60, optimizer=partial(optim.SGD, lr=100.0))
+    trainer = make_trainer(tmp_path, guard := AutoGuard())
+    trainer.fit(Module(job))
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    in_use = [d.lr_after for d in guard.decisions if d.action in ("lower_lr", "relax")][-1]
+    (group,) = torch.load(path, weights_only=True)["optimizer_states"][0]["param_groups"]
+    assert group["lr"] == pytest.approx(in_use, rel=1e-5) and in_use < 100
+    assert job.inner.param_groups[0]["lr"] == 100

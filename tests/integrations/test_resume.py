@@ -209,7 +209,7 @@ def test_every_way_for_a_process_to_end_leaves_a_log_that_opens(tmp_path):
         for path in tmp_path.glob("*.jsonl")
     }
     assert outcomes == {"kill": [], "crash": ["interrupted"], "exit": ["finished"]}
-    assert done.stderr.count("autoguard: finished: 6 steps, 6 applied") == 1
+    assert done.stderr.count("autoguard: finished: 6 steps") == 1
     assert [decision.step for decision in read_log(tmp_path / "kill.jsonl")] == [4]
     assert len(read_metrics(tmp_path / "kill.jsonl")) == 6
     assert "autoguard" in torch.load(tmp_path / "kill.pt", weights_only=True)

@@ -330,6 +330,66 @@ def refused():
     return model
 
 
+def own_signatures():
+    """Its optimizer renames its closure, passes it arguments, and keeps its state in a list."""
+
+    class Odd(torch.optim.SGD):
+        def step(self, evaluate):
+            evaluate(backward=True)
+            super().step()
+
+        def state_dict(self):
+            return [super().state_dict()]
+
+        def load_state_dict(self, saved, strict):
+            super().load_state_dict(saved[0])
+
+    model = Whole()
+    optimizer = Odd(model.parameters(), 0.05)
+    for x, y in batches(20):
+        optimizer.zero_grad()
+        optimizer.step(lambda backward, x=x, y=y: model(x, y)["loss"].backward())
+    optimizer.load_state_dict(optimizer.state_dict(), strict=False)
+    return model
+
+
+def closure_that_fetches():
+    model, data = Whole(), batches()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for _ in range(130):
+        optimizer.zero_grad()
+        optimizer.step(lambda: model(*next(data))["loss"].backward())
+    return model
+
+
+def two_halves():
+    """Each has its own optimizer. The script throws the gradient of one bad batch away."""
+    halves = nn.Linear(8, 8), nn.Linear(8, 1)
+    optimizers = [torch.optim.Adam(half.parameters(), 1e-2) for half in halves]
+    for index, (x, y) in enumerate(batches(51)):
+        loss = (halves[1](halves[0](x)) - y).square().mean() * (torch.nan if index == 30 else 1)
+        loss.backward()
+        for optimizer in optimizers:
+            if loss.isfinite():
+                optimizer.step()
+            optimizer.zero_grad()
+    return nn.Sequential(*halves)
+
+
+def does_not_learn():
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+    for _ in range(140):
+        optimizer.zero_grad()
+        model(torch.ones(8)).square().backward()
+        optimizer.step()
+    return model
+
+
+def give_up():
+    sys.exit(1)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if "RANK" in os.environ:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from autoguard import read_log, read_metrics
+from autoguard.cli import main
 from tests.distributed.launch import LOOPBACK, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -77,6 +78,23 @@ def test_a_script_does_what_it_did_whatever_it_does_to_its_optimizers():
     heavy = [d for d in read_log("log.jsonl") if d.action in ("rollback", "lower_lr", "stop")]
     assert heavy and sorted(each["message"] for each in alerts) == sorted(d.message for d in heavy)
     assert "the alert command ended with status 3" in guarded.stderr
+
+
+def test_closures_and_signatures_are_the_scripts_own():
+    command = [sys.executable, SCRIPTS, "own_signatures", "closure_that_fetches", "two_halves"]
+    guarded = call(*RUN, "--log", "log.jsonl", "--", *command)
+    assert digests(guarded) == digests(call(*command)) and len(digests(guarded)) == 3
+    assert "could not attach to Odd" in guarded.stderr
+    assert "finished: 50 steps; nothing was changed" in guarded.stderr
+    assert "non_finite_loss" not in [d.reason for d in read_log("log.jsonl")]
+
+
+@pytest.mark.parametrize(
+    ("names", "status"), [(["does_not_learn", "two_halves"], 6), (["two_halves", "give_up"], 8)]
+)
+def test_the_status_is_that_of_the_whole_script(names, status):
+    call(*RUN, "--log", "log.jsonl", "--", sys.executable, SCRIPTS, *names)
+    assert main(["log", "log.jsonl", "--check"]) == status
 
 
 def test_a_trial_needs_a_known_length_and_a_save_ends_it():

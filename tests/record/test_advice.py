@@ -30,7 +30,7 @@ def test_the_rate_that_held_is_shared_out_as_the_caps_were():
     assert [group["advised_lr"] for group in advise(run).rates] == pytest.approx([0.02, 0.005])
     text = notes(run, "Rate")
     assert "from 0.1 at step 300" in text and "stable at 0.02" in text
-    assert "optimizer 0, group 0: the configured peak was 0.1; the run ended at 0.4 times" in text
+    assert "Try a peak learning rate of 0.02 in place of 0.1 for optimizer 0, group 0." in text
 
 
 def test_a_lifted_cut_points_to_the_warm_up():
@@ -50,7 +50,7 @@ def test_a_cut_that_was_taken_back_is_no_advice(back):
 
 @pytest.mark.parametrize(
     ("to_step", "step", "rerun", "words"),
-    [(0, 20, False, "Only 21 of 600"), (0, 300, True, "301 of 600"), (290, 300, True, "twice")],
+    [(0, 20, False, ""), (0, 300, True, "301 of 600"), (290, 300, True, "twice")],
 )
 def test_when_a_rerun_is_worth_it(to_step, step, rerun, words):
     cut = [
@@ -59,7 +59,8 @@ def test_when_a_rerun_is_worth_it(to_step, step, rerun, words):
     ]
     loss = raised(3, step, step + 30)
     run = finished(*cut, lr=lambda s: 0.1 if s < step else 0.01, loss=loss)
-    assert advise(run).rerun == rerun and words in notes(run, "Rerun")
+    assert advise(run).rerun == bool(notes(run, "Rerun")) == rerun
+    assert words in notes(run, "Rerun")
 
 
 def test_the_schedule_that_survived_has_no_discarded_or_skipped_step():

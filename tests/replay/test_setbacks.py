@@ -125,7 +125,8 @@ def test_every_number_in_the_account_is_true_of_the_log(seed):
     points = [Point(100 * row, loss, None, None) for row, loss in enumerate(losses)]
     for told in (d for d in replay(points, GuardConfig())[0] if d.reason == "got_worse"):
         before, peak, last = (told.evidence[key] for key in ("typical_loss", "loss", "final_loss"))
-        assert before < peak <= max(losses) * 1.001 and last in losses[-3:]
+        assert before < peak and last in losses[-3:]
+        assert f"(at step {100 * losses.index(peak)})" in told.message
         if (back := told.evidence["recovered_step"]) is None:
             assert "never got back" in told.message and last > before
         else:

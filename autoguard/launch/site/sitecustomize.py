@@ -3,6 +3,7 @@
 It imports nothing until the program itself has imported torch or a trainer.
 """
 
+import builtins
 import os
 import sys
 from typing import Any
@@ -46,6 +47,18 @@ def _patch(module: Any) -> None:
         print(f"autoguard: {problem}; the program goes on unguarded", file=sys.stderr)
 
 
+def _watch_exit(owner: Any, name: str) -> None:
+    """By the time that a log is closed, Python has forgotten the status that it was given."""
+    original = getattr(owner, name)
+
+    def exit(code: Any = None) -> None:
+        if interrupts := sys.modules.get("autoguard.act.interrupts"):
+            interrupts.note_order_to_end(exit_status=code)
+        original(code)
+
+    setattr(owner, name, exit)
+
+
 def _run_the_users_own() -> None:
     here, this = os.path.dirname(__file__), sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
@@ -60,4 +73,7 @@ def _run_the_users_own() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, AfterImport())
+    _watch_exit(sys, "exit")
+    _watch_exit(builtins, "exit")
+    _watch_exit(builtins, "quit")
     _run_the_users_own()
