@@ -68,9 +68,10 @@ class Sampler:
         self._view = view
         self._addresses: list[int] | None = None
         self._all_plain = False
-        self._kinds: list[list[int]] = []  # the tensors' indices, by device and dtype
+        self._kinds: list[list[int]] = []  # the tensors' indices, by device, dtype and layout
         self._views: list[list[Tensor]] | None = None
         self._places: list[slice] = []
+        self._device: torch.device | None = None  # of the sample, if the tensors are on several
 
     def take(self, tensors: list[Tensor]) -> Sample:
         parts = tensors if self._all_plain else upstream.local_parts(tensors)
@@ -81,17 +82,25 @@ class Sampler:
         if len(views) == 1:
             return Sample(torch.cat(views[0]).float(), self._places)
         kinds = [torch.cat(kind).float() for kind in views] or [torch.zeros(0)]
-        device = next((kind.device for kind in kinds if not kind.is_cpu), "cpu")
-        values = torch.cat([kind.to(device, non_blocking=True) for kind in kinds])
-        return Sample(values, self._places)
+        if self._device is not None:
+            kinds = [kind.to(self._device, non_blocking=True) for kind in kinds]
+        return Sample(torch.cat(kinds), self._places)
 
     def _lay_out(self, tensors: list[Tensor]) -> None:
         self._all_plain = all(type(tensor) in (Tensor, nn.Parameter) for tensor in tensors)
         views = list(map(self._view, tensors))
-        self._kinds = [list(kind) for kind in gradients.by_kind(views)]
+        # One strided view would make `cat` copy all the others slowly too.
+        halves = (
+            [index for index in kind if views[index].is_contiguous() is dense]
+            for kind in gradients.by_kind(views)
+            for dense in (True, False)
+        )
+        self._kinds = list(filter(None, halves))
         self._places, start = [slice(0, 0)] * len(views), 0
         for index in (index for kind in self._kinds for index in kind):
             self._places[index] = slice(start, start := start + len(views[index]))
+        devices = sorted({view.device for view in views}, key=lambda device: device.type == "cpu")
+        self._device = devices[0] if devices[1:] else None
         held = sum(view.untyped_storage().nbytes() for view in views if not view.is_cpu)
         kept = [[views[index] for index in kind] for kind in self._kinds]
         self._views = kept if held <= LARGEST_HELD else None
