@@ -1,4 +1,4 @@
-"""The run that the manual follows. Its warm-up goes too high, and two rows of its data hold NaN.
+"""The run that the manual follows. Its warm-up goes too high, and two of its batches are bad.
 
 python examples/warm_up_too_high.py
 autoguard log lightning_logs
@@ -32,11 +32,12 @@ class Classifier(L.LightningModule):
         return [optimizer], [{"scheduler": warm_up, "interval": "step"}]
 
 
-torch.manual_seed(0)
+torch.manual_seed(5)
 torch.set_num_threads(1)
-features = torch.randn(128 * 800, 16)
+features = torch.randn(128 * 900, 16)
 labels = (features @ torch.randn(16, 8)).argmax(1)
 features[[128 * 60 + 3, 128 * 60 + 17], 2] = torch.nan
+features[128 * 120 : 128 * 121] *= 20  # a batch that was not normalised
 trainer = L.Trainer(
     callbacks=[AutoGuard()], max_epochs=1, accelerator="cpu", enable_checkpointing=False
 )

@@ -58,8 +58,8 @@ def write_decision(folder, **fields):
 
 
 def test_the_manual_shows_what_the_command_prints_for_the_log_of_a_real_run(log):
-    text = log(Path(__file__).with_name("example-log.jsonl"), "--step", "190:")
-    assert f"$ autoguard log lightning_logs --step 190:\n{text}```" in MANUAL.read_text(
+    text = log(Path(__file__).with_name("example-log.jsonl"), "--step", "270:")
+    assert f"$ autoguard log lightning_logs --step 270:\n{text}```" in MANUAL.read_text(
         encoding="utf-8"
     )
 

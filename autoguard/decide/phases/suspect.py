@@ -69,14 +69,8 @@ class Suspect:
             if old.is_loaded and self.since - old.step <= t.FEW:
                 why = "it was as high from the resume on, so the data or the loaded weights differ"
                 return [self._accept(step, best, "unexplained", why)]
-            return [
-                self._accept(
-                    step,
-                    best,
-                    "data_changed",
-                    "older weights do as badly on the same batches, so the data has changed",
-                )
-            ]
+            why = "older weights do as badly on the same batches, so the data has probably changed"
+            return [self._accept(step, best, "data_changed", why)]
         if self._latest_gap <= margin:
             return []
         judges, notices = can_loss_judge(step)
