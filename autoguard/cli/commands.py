@@ -72,7 +72,7 @@ def _add_log(subparsers: Any) -> None:
     formats.add_argument("--csv", action="store_true", help="print CSV with a header")
     for flag, printer, text in (
         ("--advice", export.print_advice, "print the advice for the next run as JSON"),
-        ("--schedule", export.print_schedule, "print the rate of each surviving update as CSV"),
+        ("--schedule", export.print_schedule, "print the learning rates really used, as CSV"),
     ):
         formats.add_argument(flag, dest="print_run", action="store_const", const=printer, help=text)
     statuses = ", ".join(f"{code} {status}" for status, code in CHECK_STATUSES.items())

@@ -108,7 +108,7 @@ IDLE = {
         "No gradient, or a zero one",
         "They are unused, or cut off by detach(), no_grad() or re-entrant checkpointing.",
     ),
-    "unmoved": ("Not moved by their gradient", "Their rate is too small to change them."),
+    "unmoved": ("Not moved by their gradient", "Their learning rate is too small to change them."),
     "no_optimizer": ("In no optimizer", "They were made or unfrozen after the optimizer was."),
 }
 HELD = {
@@ -439,7 +439,7 @@ def _too_fast(_: str | None, d: Details) -> Words:
     return Words(
         f"In optimizer {d['optimizer']}, group {d['group']}{name}, the weights keep moving by "
         f"{d['move']:.3g} times their first size in {d['steps']} steps.",
-        f"That is far too fast: its scheduled rate of {d['lr']:.3g} is too high.",
+        f"That is far too fast: its learning rate of {d['lr']:.3g} is too high.",
         "Try a fifth of that, or less.",
     )
 
@@ -449,13 +449,13 @@ def _fresh_optimizer(_: str | None, d: Details) -> Words:
         return Words(
             "The run resumed with no optimizer state.",
             "The checkpoint lacks Adam's moments, so the first updates are far larger than usual.",
-            "Save and load the optimizer's state, or warm the rate up again.",
+            "Save and load the optimizer's state, or warm the learning rate up again.",
         )
     return Words(
         f"The optimizer began with no state, and its first updates took the loss from "
         f"{d['from']:.3g} to {d['to']:.3g}.",
-        "With no moments yet, Adam moves every weight by the full rate.",
-        "On a resume, load the optimizer's state too. Otherwise warm up, or lower the rate.",
+        "With no moments yet, Adam moves every weight by the full learning rate.",
+        "On a resume, load the optimizer's state too. Otherwise warm the learning rate up.",
     )
 
 
@@ -472,7 +472,7 @@ def _learning_rate(_: str | None, d: Details) -> Words:
     return Words(
         f"The learning rate was {d['lr']:.3g}.",
         "The learning rate is too high.",
-        "Check the rate and its schedule, or let mode='protect' lower it.",
+        "Check the learning rate and its schedule, or let mode='protect' lower it.",
     )
 
 
