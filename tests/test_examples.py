@@ -54,3 +54,12 @@ def test_the_code_on_a_first_page_runs(page, tmp_path, monkeypatch, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec("\n".join(blocks), {"__name__": "__main__"})
     assert "50 skip the loss was NaN" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/how-it-decides.md"])
+def test_the_lines_that_a_page_quotes_are_from_the_log_of_a_real_run(page):
+    logged = read_log(ROOT / "tests/cli/example-log.jsonl")
+    quoted = re.findall(r"^(?:autoguard: )?step (\d+): ([^[\n]+)", (ROOT / page).read_text(), re.M)
+    assert len(quoted) >= 3
+    for step, text in quoted:
+        assert any(d.step == int(step) and d.message.startswith(text.strip()) for d in logged)

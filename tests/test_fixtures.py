@@ -32,7 +32,7 @@ def state_of(entry):
     return json.loads(entry["state"])
 
 
-@pytest.mark.parametrize("name", [f"guard-state-v{version}.json" for version in (1, 2, 3)])
+@pytest.mark.parametrize("name", [f"guard-state-v{version}.json" for version in (1, 2, 3, 4)])
 def test_a_run_keeps_its_cut_and_its_place(name):
     model, optimizer, stored = resume(name)
     now = state_of(optimizer.state_dict()["autoguard"])

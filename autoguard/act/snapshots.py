@@ -271,7 +271,7 @@ class Snapshots:
             where += f" on each of {self._ranks.size} ranks"
         count = min(slots, self.budget // max(self._size, 1))
         size, budget = _in_units(self._size), _in_units(self.budget)
-        return f"up to {count} snapshots of {size} each {where} (they may use {budget})"
+        return f"up to {count} snapshots of {size} each {where} (limit: {budget})"
 
     def restore(self, key: int) -> None:
         """Raises KeyError on every rank, with nothing changed, if any rank lacks the snapshot."""

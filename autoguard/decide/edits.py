@@ -79,7 +79,7 @@ def _keep(planner: Planner, old_loss: float, new_loss: float) -> None:
 
 
 def _begin_history(planner: Planner) -> None:
-    rollback.cut_trial_short(planner, restore=False)
+    rollback.cut_trial_short(planner, restore=False, event="your code changed the run")
     planner.run.expects_change, planner.run.last_write = False, None
     planner.begin_history()
 

@@ -69,7 +69,7 @@ def about_clip(step: StepContext) -> tuple[Finding, dict[str, float]]:
 def about_spike(spike: Spike, risk: float) -> tuple[Finding, dict[str, float]]:
     text = f"the gradient norm jumped to {number(spike.norm)} times its usual size"
     if (variance := spike.noise * spike.noise) >= t.LEAST_SPIKE:
-        text += f", and the variance of the loss to {number(variance)} times"
+        text += f", and the variance of the loss to {number(variance)} times its own"
     numbers = {"norm_jump": spike.norm, "variance_jump": variance}
     numbers |= {"overshoot": spike.overshoot} if spike.overshoot else {}
     return Finding("gradient_spike", f"{text} (risk {risk:.2f})"), numbers

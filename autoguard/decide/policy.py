@@ -183,7 +183,8 @@ class Policy:
 
     def expect_change(self, step: int, reason: str) -> Plan:
         planner, run = self._between_steps(step), self.run
-        rollback.cut_trial_short(planner, restore=False)  # the change may be in the weights already
+        # The change may be in the weights already.
+        rollback.cut_trial_short(planner, restore=False, event="your code changed the run")
         planner.begin_history()
         run.expects_change, run.slopes, run.cannot_judge = True, [], False
         self.phases.divergence = DivergenceCheck()
@@ -206,14 +207,14 @@ class Policy:
     def finish(self, step: int, touched: bool) -> Plan:
         """Undoes proven damage, unless the weights were `touched` after the last step."""
         planner, better = self._between_steps(step), self._proven_better()
-        rollback.cut_trial_short(planner, restore=not touched)
+        rollback.cut_trial_short(planner, restore=not touched, event="the run ended")
         if better is not None and not (touched or planner.is_over):
             rollback.undo_at_end(planner, better)
         return self._as_mode_allows(planner)
 
     def give_up_trial(self, step: int, touched: bool) -> Plan:
         planner = self._between_steps(step)
-        rollback.cut_trial_short(planner, restore=not touched)
+        rollback.cut_trial_short(planner, restore=not touched, event="the script saved or ended")
         return self._as_mode_allows(planner)
 
     def best_known_snapshot(self) -> Snapshot | None:

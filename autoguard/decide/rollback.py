@@ -85,7 +85,8 @@ def try_deeper_cut(planner: Planner) -> None:
         return
     finding = Finding(
         "deeper_cut",
-        "the run is stable now, but it may learn better at a still lower learning rate",
+        "the run is stable now, so the guard tests whether it learns better at a still lower "
+        "learning rate, and will bring the present weights back if it does not",
     )
     if _go_back(planner, finding, first, t.CUT, t.SHORTEST_TRIAL, ahead=False) is None:
         assert phases.trial is not None
@@ -104,7 +105,7 @@ def restart(planner: Planner, finding: Finding, has_learnt: bool) -> None:
         _go_back(planner, finding, first, t.CUT**2, t.SHORTEST_TRIAL, ahead=not has_learnt)
 
 
-def undo_remedy(planner: Planner, restore: bool = True, is_early: bool = False) -> None:
+def undo_remedy(planner: Planner, restore: bool = True, cut_short_by: str = "") -> None:
     """Ends a lost trial. The weights that it replaced come back if `restore`; the rate, always."""
     step, run, phases = planner.step, planner.run, planner.phases
     trial, replaced = phases.trial, run.history.pre_rollback_state
@@ -112,14 +113,15 @@ def undo_remedy(planner: Planner, restore: bool = True, is_early: bool = False) 
     lost = Finding("no_better", "since the rollback the run has done no better than before it")
     if trial.is_deeper_cut:
         lost = Finding("deep_enough", "the still lower learning rate did no better")
-    if is_early:
-        early = "the run was saved, changed or ended before the last rollback had shown a gain"
-        lost = Finding(lost.reason, early)
+    if cut_short_by:
+        lost = Finding(lost.reason, f"{cut_short_by} before the last rollback had proved better")
     phases.end_trial(run.history)
     if replaced is not None and restore:
         planner.log(
             "undo_rollback",
-            lost.adding(f"; brought back the weights of step {replaced.step}"),
+            lost.adding(
+                f"; undid the rollback, and brought back the weights of step {replaced.step}"
+            ),
             restored_steps=replaced.updates - trial.began,
             discarded_steps=run.budgets.updates - trial.began,
         )
@@ -142,10 +144,10 @@ def undo_remedy(planner: Planner, restore: bool = True, is_early: bool = False) 
         planner.log("relax", lost.adding(done), before)
 
 
-def cut_trial_short(planner: Planner, restore: bool) -> None:
+def cut_trial_short(planner: Planner, restore: bool, event: str) -> None:
     """A remedy that has not yet shown itself to be better goes."""
     if planner.phases.trial is not None and not planner.phases.trial.ahead:
-        undo_remedy(planner, restore, is_early=True)
+        undo_remedy(planner, restore, cut_short_by=event)
 
 
 def undo_at_end(planner: Planner, better: Snapshot) -> None:

@@ -88,7 +88,7 @@ def claim_memory(run: Run, updated: int) -> None:
     slots, unchecked = run.policy.history.slots, None
     with run.boundary:
         run.store.reserve(slots)
-        run.recorder.greet(f"guarding this run, with {run.store.describe(slots)}")
+        run.recorder.greet(f"guarding this run; for rollbacks it keeps {run.store.describe(slots)}")
         unchecked = run.inspector.audit.unchecked()
     if message := next(filter(None, run.ranks.gather(unchecked)), None):
         run.notice("unchecked_state", message)

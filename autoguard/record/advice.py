@@ -154,7 +154,7 @@ def _why_rerun(
     cost = f"{lost:,} of {count(steps, 'step')} were discarded or skipped"
     fast = [row.step for row in rows if peak and (row.lr or 0) > 2 * peak]
     if lost >= max(WORTH_A_RERUN * steps, CALM_STEPS / 2):
-        return True, f"A rerun is worth it: {cost}, and nothing made up for them."
+        return True, f"A rerun is worth it: {cost}, so the model had that much less training."
     if fast and fast[-1] - fast[0] >= WORTH_A_RERUN * steps:
         return True, "A rerun is worth it: many steps used over twice that learning rate."
     return False, ""

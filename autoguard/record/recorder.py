@@ -75,7 +75,7 @@ class Tally:
         lost = {
             "skipped": self.skipped,
             "lost to fp16 overflow": self.overflowed,
-            "spent on a rollback or a stop": self.held,
+            f"used to roll back{' or to stop' if 'stop' in self.actions else ''}": self.held,
             "discarded by rollbacks": self.discarded,
         }
         parts = [count(steps, "step"), *(f"{n:,} {what}" for what, n in lost.items() if n)]

@@ -70,9 +70,9 @@ class Healthy:
         is_worse = block.loss > step.untrained_loss
         if judges or block.relative_update > (t.WILD_IF_WORSE if is_worse else t.WILD):
             moved = (
-                f"the updates are very large: {t.BLOCK} of them changed a typical weight matrix by "
-                f"{number(100 * block.relative_update)}% of its initial norm, and the loss stayed "
-                f"at {number(block.loss)}"
+                f"the last {t.BLOCK} updates changed a typical weight matrix by "
+                f"{number(100 * block.relative_update)}% of its initial norm (about 25% is "
+                f"healthy), and the loss has not fallen from {number(block.loss)}"
             )
             return [*notices, TryLowerRate(Finding("contest", moved), judges)]
         return notices

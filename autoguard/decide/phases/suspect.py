@@ -94,7 +94,7 @@ class Suspect:
             self.is_damage = False
             return [*notices, self._undo(step, best, "")]
         if step.seen.step - self.since >= t.WAIT or not (has_sign or _has_rate_risen(step, best)):
-            why = "the guard could not test why"
+            why = "the guard could not try older weights to see why"
             return [*notices, self._accept(step, best, "unexplained", why)]
         return notices
 
