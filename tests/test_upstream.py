@@ -77,7 +77,7 @@ def test_wrapper_levels(one_rank):
 
 
 def test_signal_handlers():
-    assert upstream.signal_handler(int(signal.SIGINT)) is signal.getsignal(signal.SIGINT)
+    assert upstream.signal_handler(int(signal.SIGINT)) == signal.getsignal(signal.SIGINT)
 
 
 def test_own_parameters():

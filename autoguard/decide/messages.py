@@ -34,6 +34,7 @@ def evidence(seen: Observation, recent: Recent, run: RunState) -> dict[str, Any]
         numbers |= {"typical_grad_norm": recent.norm, "norm_growth": growth}
     numbers["scheduled_lr"] = None if lr_cap.cap is None else lr_cap.scheduled
     numbers["optimizer"] = seen.optimizer or None
+    numbers["older_weights_passed"] = recent.blamed or None
     return {name: value for name, value in numbers.items() if value is not None}
 
 

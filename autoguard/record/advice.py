@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoguard.record import causes
-from autoguard.record.evidence import bad_rows, batch_name, blames_data
+from autoguard.record.evidence import bad_rows, batch_name, blames_data, blames_weights
 from autoguard.record.incidents import CALM_STEPS, find_incidents
 from autoguard.record.lineage import Lineage, standing_remedies
 from autoguard.record.segments import Segment
@@ -164,9 +164,9 @@ def _data_notes(run: Sequence[Segment]) -> Iterator[str]:
     skips: dict[tuple[str, ...], list[Decision]] = {}
     for incident in find_incidents(run):
         # Where the weights had to be rolled back or the run stopped, any batch would have failed.
-        bad_weights = incident.outcome == "stopped" or any(
-            d.action == "rollback" for d in standing_remedies(incident.decisions)
-        )
+        rolled_back = any(d.action == "rollback" for d in standing_remedies(incident.decisions))
+        bad_weights = rolled_back or incident.outcome == "stopped"
+        bad_weights |= any(map(blames_weights, incident.decisions))
         for skip in (d for d in incident.decisions if d.action == "skip"):
             found = tuple(plain(skip.evidence.get(key)) for key in ("origin", "module", "input"))
             if blames_data(skip) or not bad_weights:

@@ -24,6 +24,11 @@ def is_notice(decision: Decision) -> bool:
     return decision.evidence.get("notice") is True
 
 
+def blames_weights(decision: Decision) -> bool:
+    """It skips a batch on which older weights had a normal loss."""
+    return decision.action == "skip" and decision.evidence.get("older_weights_passed") is True
+
+
 def blames_data(decision: Decision) -> bool:
     """Whether its bad value was in the batch, so that it says nothing of the weights."""
     return decision.evidence.get("origin") in ("bad_input", "ids_out_of_range", "no_targets")

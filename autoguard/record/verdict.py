@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from autoguard.record.causes import CLIPS
-from autoguard.record.evidence import measure
+from autoguard.record.evidence import blames_weights, measure
 from autoguard.record.incidents import INTENDED, SETBACK, Incident, find_incidents
 from autoguard.record.lineage import Lineage
 from autoguard.record.segments import Segment
@@ -189,6 +189,13 @@ def _doubts(past: Lineage) -> Iterator[str]:
     if why := _why_blind(past):
         yield why
     yield from (_at(d) for d in decisions if d.reason in _SUSPICIONS and d.step > past.last_remedy)
+    # A skip hides such a batch from the loss's level.
+    failed = [d for d in decisions if blames_weights(d) and d.step > past.last_remedy]
+    if failed[1:]:
+        yield (
+            f"From step {failed[0].step:,} on, {len(failed)} batches were skipped on which older "
+            "weights had a normal loss. The final weights may fail on such inputs too."
+        )
     changes = [d for d in decisions if d.action == "rebaseline" and d.applied]
     for change in (d for d in changes[-1:] if d.reason == "unexplained"):
         if above := curve.above(curve.end, -1, change.step):

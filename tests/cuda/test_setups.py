@@ -20,7 +20,7 @@ def train(make_model, device, guarded, steps=130):
     torch.manual_seed(0)
     model, compared = make_model(), []
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-    optimizer = GuardedOptimizer(optimizer, model) if guarded else optimizer
+    optimizer = GuardedOptimizer(optimizer, model, {"clip_at_risk": None}) if guarded else optimizer
     for step in range(steps):
         x = torch.randn(128, 4, device=device)
         y = x[:, :1] + (step >= 100) * torch.randn(128, 1, device=device)

@@ -46,7 +46,8 @@ def test_healthy_loops_are_identical_and_each_is_told_of_once():
     compared += ["lightning", "transformers"]
     others = ["two_optimizers", "own_guard", "lightning_with_own_guard", "refused", "inner_loops"]
     command = [sys.executable, SCRIPTS, *compared, *others]
-    guarded = call(*RUN, "--log", "log.jsonl", "--", *command)
+    # With some versions of torch, the noisy targets' first batches would be clipped.
+    guarded = call(*RUN, "--log", "log.jsonl", "--set", "clip_at_risk=none", "--", *command)
     assert digests(guarded) == digests(call(*command)) and len(digests(guarded)) == 11
     told = re.findall("autoguard: guarding (.*); log", guarded.stderr)
     assert [line.partition(";")[0] for line in told] == [

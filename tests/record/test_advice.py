@@ -157,3 +157,9 @@ def test_a_group_whose_updates_were_far_smaller_keeps_its_rate():
     ]
     advice = advise(finished(*CUT, lr=lambda step: 0.1 if step < 300 else 0.02, rates=groups))
     assert [each["advised_lr"] for each in advice.rates] == [None, 0.02]
+
+
+@pytest.mark.parametrize(("passed", "status"), [(None, "rescued"), (True, "unjudged")])
+def test_skipped_batches_that_older_weights_passed_are_not_put_down_to_the_data(passed, status):
+    run = finished(*(at(s, "skip", evidence={"older_weights_passed": passed}) for s in (300, 320)))
+    assert advise(run).status == status and bool(notes(run, "Data")) == (not passed)
