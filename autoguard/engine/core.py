@@ -452,6 +452,7 @@ class Engine:
                 between_steps.bring_up_to_date(run)
                 between_steps.ensure_finite(run)
                 between_steps.ask(run, Policy.finish, snapshots.is_touched(run))
+            run.ranks.let_collectives_finish()
         except RuntimeError as error:
             # This is often called in a `finally`, and must not bury the error that came first.
             if not is_device_assert(error):

@@ -1,6 +1,7 @@
 """The collectives. Every method here must be called by all ranks together."""
 
 import socket
+import time
 import traceback
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+GLOO_CLEAN_UP = 0.1  # seconds
 
 
 class Ranks:
@@ -48,6 +51,12 @@ class Ranks:
         """In place. `source` is a rank within the group."""
         source = source if self.group is None else dist.get_global_rank(self.group, source)
         dist.broadcast(values, source, group=self.group)
+
+    def let_collectives_finish(self) -> None:
+        """After the last one. Gloo's thread needs the GIL to free its tensors, and would wait for
+        ever if `destroy_process_group` came first."""
+        if self.size > 1:
+            time.sleep(GLOO_CLEAN_UP)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. Slow: not for every step."""
